@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from redeliver import _fields, _publish
+from redeliver import _fields, _properties, _publish
 from redeliver._breaker import Breaker
 from redeliver._clock import Clock
+from redeliver._connection import Connection
 from redeliver._dead_letters import DeadLetters
 from redeliver._durations import Duration, show
 from redeliver._engine.run import Run
@@ -19,12 +20,11 @@ from redeliver._engine.setup import Setup
 from redeliver._errors import ConfigurationError, PolicyError
 from redeliver._listener import Listener, check_callable
 from redeliver._policy import RedeliveryPolicy
+from redeliver._publisher import Publisher
 from redeliver._records import Event, Message
-from redeliver._registry import find_adapter, missing_client
-from redeliver._telemetry import Telemetry, find_telemetry
-from redeliver._urls import hide_password, scheme_of
+from redeliver._urls import scheme_of
 from redeliver._worker import Worker
-from redeliver.adapter import Adapter, Capabilities, Outgoing, Route
+from redeliver.adapter import Adapter, Capabilities, Outgoing, Route, Stats
 
 _DEFAULT_POLICY = RedeliveryPolicy()
 _MOST_LANES, _MOST_PREFETCH = 10_000, 2**15
@@ -32,24 +32,18 @@ _MOST_LANES, _MOST_PREFETCH = 10_000, 2**15
 
 def connect(url: str, **settings: Any) -> Broker:
     """Connect to the broker that the URL's scheme names. `settings` go to its adapter."""
-    scheme = scheme_of(url)
-    try:
-        adapter = find_adapter(scheme)(scheme + url[len(scheme) :], **settings)
-    except ImportError as error:
-        raise missing_client(scheme, error) from error
-    return Broker(adapter, hide_password(url), settings.get("clock") or Clock())
+    return Broker(Connection(url, settings), settings.get("clock") or Clock())
 
 
 class Broker:
     """Made by `connect`. Any thread may use it. Closing it stops its workers first."""
 
-    def __init__(self, adapter: Adapter, url: str, clock: Clock) -> None:
-        self._adapter = adapter
-        self._url = url
+    def __init__(self, connection: Connection, clock: Clock) -> None:
+        self._connection = connection
+        self._url = connection.url
         self._clock = clock
         self._running: set[Run] = set()
-        self._telemetry: Telemetry | None = None
-        self._closed = False
+        self._publisher = Publisher(connection, clock)
 
     def __repr__(self) -> str:
         return f"<Broker {self._url}>"
@@ -72,11 +66,12 @@ class Broker:
         key: str | None = None,
         id: str | None = None,
         content_type: str | None = None,
+        properties: Mapping[str, Any] | None = None,
         delay: Duration | None = None,
     ) -> str:
         """Send one message, and return its id once the broker has confirmed it. Text is sent as UTF-8."""
-        message = _publish.prepare(self.capabilities, body, headers, key, id, content_type)
-        return self._send(destination, [message], delay)[0]
+        message = _publish.prepare(self.capabilities, body, headers, key, id, content_type, properties)
+        return self._publisher.send(destination, message, self._check_send(destination, delay))
 
     async def apublish(
         self,
@@ -87,13 +82,12 @@ class Broker:
         key: str | None = None,
         id: str | None = None,
         content_type: str | None = None,
+        properties: Mapping[str, Any] | None = None,
         delay: Duration | None = None,
     ) -> str:
         """As `publish`, without blocking the event loop. If it is cancelled, the message may still be sent."""
-        import asyncio
-
-        message = _publish.prepare(self.capabilities, body, headers, key, id, content_type)
-        return (await asyncio.to_thread(self._send, destination, [message], delay))[0]
+        message = _publish.prepare(self.capabilities, body, headers, key, id, content_type, properties)
+        return await self._publisher.asend(destination, message, self._check_send(destination, delay))
 
     def publish_many(
         self,
@@ -103,6 +97,7 @@ class Broker:
         headers: Mapping[str, Any] | None = None,
         key: str | None = None,
         content_type: str | None = None,
+        properties: Mapping[str, Any] | None = None,
         delay: Duration | None = None,
     ) -> list[str]:
         """Send many with pipelined confirms, and return their ids. A `Message` brings its own headers, key and id."""
@@ -112,14 +107,15 @@ class Broker:
 
         def prepare(item: bytes | str | Message) -> Outgoing:
             if not isinstance(item, Message):
-                return _publish.prepare(capabilities, item, headers, key, None, content_type)
+                return _publish.prepare(capabilities, item, headers, key, None, content_type, properties)
             own_key = key if item.key is None else item.key
             merged = {**(headers or {}), **item.headers}
+            fields = {**(properties or {}), **_properties.writable(item.properties, capabilities.properties)}
             return _publish.prepare(
-                capabilities, item.body, merged, own_key, item.id or None, item.content_type or content_type
+                capabilities, item.body, merged, own_key, item.id or None, item.content_type or content_type, fields
             )
 
-        return self._send(destination, map(prepare, bodies), delay)
+        return self._publisher.send_many(destination, map(prepare, bodies), self._check_send(destination, delay))
 
     def declare(
         self,
@@ -189,6 +185,27 @@ class Broker:
         """A view of this source's and subscription's dead letters. Pass the policy if it names their destination."""
         return DeadLetters(self, self._route(source, subscription, policy, options))
 
+    def sources(self) -> list[tuple[str, str | None]]:
+        """Each `(source, subscription)` that the broker has. Raises `ConfigurationError` where it can't list them."""
+        self._check_open()
+        found = self._adapter.sources()
+        if found is None:
+            raise ConfigurationError(
+                f"{self._url} can't list its sources; name them, or give the URL an admin_url where its page has one"
+            )
+        return sorted(set(found), key=lambda pair: (pair[0], pair[1] or ""))
+
+    def stats(
+        self,
+        source: str,
+        *,
+        subscription: str | None = None,
+        policy: RedeliveryPolicy | None = None,
+        options: object = None,
+    ) -> Stats:
+        """Count the source's messages without reading any. A count that the broker can't give is `None`."""
+        return self._adapter.stats(self._route(source, subscription, policy, options))
+
     def explain(
         self,
         source: str,
@@ -208,9 +225,8 @@ class Broker:
             return
         for run in runs:
             run.ended.wait()
-        if not self._closed:
-            self._closed = True
-            self._adapter.close()
+        self._publisher.close()
+        self._connection.close()
 
     def __enter__(self) -> Self:
         return self
@@ -226,16 +242,18 @@ class Broker:
 
         await asyncio.to_thread(self.close)
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise ConfigurationError("this broker is closed; use it inside its `with` block, or connect again")
+    @property
+    def _adapter(self) -> Adapter:
+        return self._connection.adapter
 
-    def _send(self, destination: str, messages: Iterable[Outgoing], delay: Duration | None) -> list[str]:
+    def _check_open(self) -> None:
+        self._connection.check_open()
+
+    def _check_send(self, destination: str, delay: Duration | None) -> float:
+        """Returns the delay in seconds."""
         self._check_open()
         _check_name("destination", destination)
-        seconds = 0.0 if delay is None else _fields.wait("delay", delay, ConfigurationError).total_seconds()
-        self._telemetry = self._telemetry or find_telemetry(self._url)
-        return _publish.send_all(self._adapter, self._clock, self._telemetry, destination, messages, seconds)
+        return 0.0 if delay is None else _fields.wait("delay", delay, ConfigurationError).total_seconds()
 
     def _route(
         self,

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from redeliver import _wire
+from redeliver import _properties, _wire
 from redeliver._clock import Clock
 from redeliver._durations import show
 from redeliver._error_text import clean
@@ -43,6 +43,7 @@ def prepare(
     key: str | None,
     identity: str | None,
     content_type: str | None,
+    properties: Mapping[str, Any] | None = None,
 ) -> Outgoing:
     if isinstance(body, str) and _is_unicode(body):
         body = body.encode()
@@ -57,6 +58,9 @@ def prepare(
         checked[Header.KEY] = check_text("key", key, 1024, empty=True)
     if content_type is not None:
         checked[Header.CONTENT_TYPE] = check_text("content_type", content_type)
+    native, rest = (None, None) if properties is None else _properties.split(properties, capabilities.properties)
+    if rest is not None:
+        checked[Header.PROPERTIES] = rest
     size = _wire.headers_size(checked)
     for what, actual, limit in (
         ("the headers are", size, capabilities.max_headers_size - RESERVE),
@@ -67,7 +71,7 @@ def prepare(
                 f"{what} {actual:,} bytes, and the limit on this broker is {limit:,}; "
                 "store the data elsewhere and send a reference"
             )
-    return Outgoing(data, checked, identity, key, content_type)
+    return Outgoing(data, checked, identity, key, content_type, properties=native)
 
 
 def _check_headers(headers: Mapping[str, Any], capabilities: Capabilities) -> dict[str, Any]:

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from datetime import datetime, timedelta
-from typing import Any, Literal, TypeAlias
+from typing import Any, Generic, Literal, TypeAlias
 
 import attrs
+from typing_extensions import TypeVar
 
 from redeliver._decide import Reason
+from redeliver._properties import NO_PROPERTIES
+
+T_co = TypeVar("T_co", covariant=True, default=Any)
 
 EventKind: TypeAlias = Literal[
     "handled", "retry", "dead_letter", "copy_failed", "disconnected", "connected", "paused", "resumed"
@@ -16,8 +20,8 @@ EventKind: TypeAlias = Literal[
 
 
 @attrs.frozen
-class Message:
-    """One delivery. `id` is the same on every attempt and after a redrive, and `attempt` counts from 1."""
+class Message(Generic[T_co]):
+    """One delivery. `attempt` counts from 1. In a `Message[T]`, `value` is a `T`."""
 
     body: bytes
     headers: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True, hash=False)
@@ -28,8 +32,17 @@ class Message:
     subscription: str | None = attrs.field(default=None, kw_only=True)
     attempt: int = attrs.field(default=1, kw_only=True)
     last_error: str | None = attrs.field(default=None, kw_only=True)
-    value: Any = attrs.field(default=None, kw_only=True, hash=False)
+    value: T_co = attrs.field(default=None, kw_only=True, hash=False)
     """The body as the listener's `decode` read it."""
+
+    id_is_stable: bool = attrs.field(default=True, kw_only=True)
+    """Whether every delivery has the same `id`. False if it came with none: after a crash, it gets another."""
+
+    properties: Mapping[str, Any] = attrs.field(default=NO_PROPERTIES, kw_only=True, eq=False)
+    """The broker's own fields, such as `correlation_id`, `reply_to`, `priority` and `timestamp`. Read-only."""
+
+    edited_at: datetime | None = attrs.field(default=None, kw_only=True)
+    """When an operator changed this message and sent it back, if one did."""
 
 
 @attrs.frozen(kw_only=True)

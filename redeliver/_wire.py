@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any, get_args
 
+from redeliver import _properties
 from redeliver._decide import Reason
 from redeliver._durations import LONGEST_WAIT
 from redeliver._error_text import clean
@@ -57,8 +58,11 @@ def user_headers(headers: Mapping[str, Any]) -> dict[str, Any]:
 def read_message(delivery: Delivery, source: str | None, subscription: str | None) -> Message:
     headers = delivery.headers
     identity = headers.get(Header.ID)
+    stable = True
     if type(identity) is not str or not identity:
-        identity = text(identity) or delivery.id or new_id()
+        identity = text(identity) or delivery.id
+        if not identity:
+            identity, stable = new_id(), False
     elif len(headers) == 1:  # The common case, which is worth a short cut.
         return Message(
             delivery.body,
@@ -68,6 +72,7 @@ def read_message(delivery: Delivery, source: str | None, subscription: str | Non
             content_type=delivery.content_type,
             source=source,
             subscription=subscription,
+            properties=_properties.join(delivery.properties, None),
         )
     # A dead letter that some other tool moved back, or that a worker consumes, starts afresh.
     retried = Header.FAILURES in headers and Header.REASON not in headers
@@ -81,6 +86,9 @@ def read_message(delivery: Delivery, source: str | None, subscription: str | Non
         subscription=subscription,
         attempt=(whole_number(headers[Header.FAILURES]) or 0) + 1 if retried else 1,
         last_error=text(headers.get(Header.ERROR)) if retried else None,
+        id_is_stable=stable and Header.MADE_UP_ID not in headers,
+        properties=_properties.join(delivery.properties, text(headers.get(Header.PROPERTIES))),
+        edited_at=_datetime(headers.get(Header.EDITED_AT)),
     )
 
 
@@ -112,7 +120,7 @@ def read_dead_letter(delivery: Delivery) -> DeadLetter:
 
 
 def _datetime(value: object) -> datetime | None:
-    seconds = read_time(value)
+    seconds = None if value is None else read_time(value)
     return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
 
 
@@ -124,6 +132,11 @@ def copy_of(delivery: Delivery, message: Message) -> Outgoing:
         # A native value that can't be a header travels natively, as it came.
         if value is not None and clean(value, 1024) == value:
             headers[name] = value
+    if not message.id_is_stable:
+        headers[Header.MADE_UP_ID] = "1"
+    for name in (Header.PROPERTIES, Header.EDITED_AT):
+        if name in delivery.headers:
+            headers[name] = clean(text(delivery.headers[name]) or "", 8192)
     return Outgoing(delivery.body, headers, headers[Header.ID], message.key, message.content_type, 0.0, delivery)
 
 

@@ -7,7 +7,7 @@ from redeliver._registry import find_adapter, register
 from redeliver._urls import hide_password
 from redeliver.adapter._headers import Header
 from redeliver.adapter._interface import Adapter, Browser, Consumer
-from redeliver.adapter._values import Capabilities, Delivery, Outgoing, Route
+from redeliver.adapter._values import Capabilities, Delivery, Finding, Outgoing, Route, Stats
 
 __all__ = [
     "Adapter",
@@ -15,9 +15,11 @@ __all__ = [
     "Capabilities",
     "Consumer",
     "Delivery",
+    "Finding",
     "Header",
     "Outgoing",
     "Route",
+    "Stats",
     "find_adapter",
     "hide_password",
     "register",

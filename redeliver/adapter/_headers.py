@@ -14,6 +14,10 @@ class Header:
     ID: Final = "redeliver1_id"
     KEY: Final = "redeliver1_key"
     CONTENT_TYPE: Final = "redeliver1_content_type"
+    # JSON: the published properties for which the broker has no field.
+    PROPERTIES: Final = "redeliver1_properties"
+    # The message came with no id, so a worker made this one up.
+    MADE_UP_ID: Final = "redeliver1_made_up_id"
 
     # On a delayed message: when it is due, and the wait in milliseconds, which bounds a wrong due time.
     DUE: Final = "redeliver1_due"
@@ -37,5 +41,9 @@ class Header:
 
     # The redrive that last returned this message, so that it does not take the message a second time.
     REDRIVE: Final = "redeliver1_redrive"
-    # The broker's own count says that this message was around several crashes.
+    # When an operator changed the message.
+    EDITED_AT: Final = "redeliver1_edited_at"
+    # When the handler first deferred the message.
+    DEFERRED_AT: Final = "redeliver1_deferred_at"
+    # When the broker's own count said that this message was around several crashes.
     SUSPECT: Final = "redeliver1_suspect"

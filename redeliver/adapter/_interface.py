@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from redeliver._errors import ConfigurationError
-from redeliver.adapter._values import Capabilities, Delivery, Outgoing, Route
+from redeliver.adapter._values import Capabilities, Delivery, Finding, Outgoing, Route, Stats
 
 
 class Adapter(abc.ABC):
@@ -72,6 +72,22 @@ class Adapter(abc.ABC):
         """The destinations and native settings that the route maps to, for people. It changes nothing."""
         return {"source": route.source, "dead letters": route.dead_letter}
 
+    def exists(self, route: Route) -> bool | None:
+        """Whether the broker has the route's source or its dead letters, or `None` if unknown. It makes nothing."""
+        return None
+
+    def sources(self) -> Sequence[tuple[str, str | None]] | None:
+        """Each source and subscription, without retry and dead-letter destinations. `None` if they can't be listed."""
+        return None
+
+    def stats(self, route: Route) -> Stats:
+        """Count the route's messages. It makes nothing, reads no message and disturbs no reader."""
+        return Stats()
+
+    def check(self, route: Route) -> Sequence[Finding]:
+        """Compare the broker's settings for a route with what production needs. It changes nothing."""
+        return ()
+
     def close(self) -> None:  # noqa: B027
         """Drop all connections. Its consumers are closed by then."""
 
@@ -105,6 +121,13 @@ class Consumer(abc.ABC):
 
     def keep_alive(self, held: Sequence[Delivery]) -> None:  # noqa: B027
         """Exchange heartbeats and renew leases. Called every `keep_alive_interval` seconds, busy or idle."""
+
+    def revoked(self) -> Sequence[Delivery]:
+        """The deliveries that the broker took back since the last call, while the connection stayed up.
+
+        The engine asks after each `receive` and `keep_alive`. It does not start, copy, ack or release these any more.
+        """
+        return ()
 
     def reject(self, deliveries: Sequence[Delivery]) -> None:
         """Tell the broker that these failed. Only for `Capabilities.broker_retries`."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
 
 import attrs
 
@@ -41,6 +42,9 @@ class Capabilities:
 
     broker_retries: bool = False
     """The broker applies the policy itself: the engine calls `Consumer.reject` in place of sending a retry."""
+
+    properties: frozenset[str] = frozenset()
+    """The names that the broker has fields for, in `Outgoing.properties`. The core puts the others in a header."""
 
     max_message_size: int = 16 * 2**20
     """Bytes of body and headers together."""
@@ -93,6 +97,14 @@ class Delivery:
     unreadable: str | None = None
     """Why the adapter can't read this message. The engine reports it and dead-letters it with no handler call."""
 
+    properties: Mapping[str, Any] | None = None
+    """The broker's own fields that are set, for `message.properties`. Use these names where they fit: `correlation_id`,
+    `reply_to` and `type` (text), `priority` (a whole number) and `timestamp` (an aware `datetime`)."""
+
+    decode: Callable[[], object] | None = None
+    """Gives `message.value` where the broker knows the schema. A handler's thread calls it, unless the listener has a
+    `decode` of its own. If it raises, the message is dead-lettered as `undecodable`."""
+
 
 @attrs.define
 class Outgoing:
@@ -107,4 +119,35 @@ class Outgoing:
     """Seconds for the broker to hold the message. Round up, never down."""
 
     original: Delivery | None = None
-    """For a retry, dead letter or redrive: the delivery that this copies, still unacked."""
+    """For a retry, dead letter or redrive: the delivery that this copies, still unacked. Keep its native fields, but
+    send this message's `body` and `headers`: an operator may have edited them."""
+
+    properties: Mapping[str, Any] | None = None
+    """Native fields to set. It has only names from `Capabilities.properties`."""
+
+
+@attrs.frozen(kw_only=True)
+class Stats:
+    """How many messages a subscription has in each state. A count that the broker can't give is `None`."""
+
+    ready: int | None = None
+    """Waiting for a worker."""
+
+    in_flight: int | None = None
+    """Handed to a worker, and not yet acked."""
+
+    waiting: int | None = None
+    """Retries and delayed messages that are not due yet."""
+
+    dead: int | None = None
+    """Dead letters."""
+
+
+@attrs.frozen
+class Finding:
+    """One line of `redeliver doctor`."""
+
+    check: str
+    status: Literal["ok", "warning", "failed"]
+    detail: str
+    cure: str | None = None

@@ -1,0 +1,1 @@
+"""The inbox and the outbox for Django."""
