@@ -1,6 +1,19 @@
 """Real brokers on loopback, for tests, benchmarks and a terminal. See docs/development.md."""
 
-from ._brokers import NAMES, classpath, fetch, find, java_command, start, variable
+from ._brokers import (
+    CI_NAMES,
+    CLUSTER_NAMES,
+    NAMES,
+    chaos_settings,
+    classpath,
+    fetch,
+    find,
+    java_command,
+    on_jvm,
+    start,
+    variable,
+)
+from ._cluster import Cluster
 from ._errors import BrokerUnavailable
 from ._java import java
 from ._launch import free_port
@@ -9,18 +22,23 @@ from ._server import Server
 from ._tls import Certificate, certificate
 
 __all__ = [
+    "CI_NAMES",
+    "CLUSTER_NAMES",
     "NAMES",
     "BrokerUnavailable",
     "Certificate",
+    "Cluster",
     "Proxy",
     "Server",
     "certificate",
+    "chaos_settings",
     "classpath",
     "fetch",
     "find",
     "free_port",
     "java",
     "java_command",
+    "on_jvm",
     "start",
     "variable",
 ]

@@ -172,3 +172,12 @@ class Artemis:
         flags = [*_FLAGS, "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]
         launcher = _java.launcher("LaunchArtemis", self.fetch(), full_jit=full_jit, flags=flags)
         return _launch(launcher, home, config, ports, users, [part for pair in users.items() for part in pair])
+
+
+SERVERS = {
+    "activemq": Classic("6.3.3", spring="7.0.9"),
+    "activemq-stock": Classic("6.3.3", spring="7.0.9", scheduler=False),
+    "artemis": Artemis("2.57.0"),
+}
+EXTRA_SERVERS = {"activemq-5": Classic("5.18.3", spring="5.3.39")}
+CHAOS_SETTINGS = {"heartbeat": 4, "timeout": 8}

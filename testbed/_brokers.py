@@ -4,54 +4,33 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
+from typing import Any
 
 from . import _cache, _java
-from ._activemq import Artemis, Classic
-from ._launch import Launch
-from ._pulsar import Pulsar
-from ._rabbitmq import RabbitMQ
-from ._redis import Redis
+from ._catalog import entries, entry
+from ._cluster import Cluster
+from ._launch import Layout
 from ._server import Server
-from ._sqs import NO_METADATA, Moto
+from ._sqs import NO_METADATA
+
+NAMES = tuple(entries())
+CI_NAMES = tuple(name for name in NAMES if entry(name).table == "SERVERS")
+CLUSTER_NAMES = tuple(name for name in NAMES if entry(name).table == "CLUSTERS")
 
 
-class _Recipe(Protocol):
-    def fetch(self) -> str: ...
-
-    @property
-    def configure(self) -> Callable[..., Launch]:
-        """Takes the broker's directory and its own settings, and writes its configuration there."""
+def on_jvm(name: str) -> bool:
+    return entry(name).on_jvm
 
 
-_RECIPES: dict[str, _Recipe] = {
-    "pulsar": Pulsar("4.2.4"),
-    "pulsar-4.0": Pulsar("4.0.7"),
-    "activemq": Classic("6.3.3", spring="7.0.9"),
-    "activemq-stock": Classic("6.3.3", spring="7.0.9", scheduler=False),
-    "activemq-5": Classic("5.18.3", spring="5.3.39"),
-    "artemis": Artemis("2.57.0"),
-    "rabbitmq": RabbitMQ(),
-    "redis": Redis(),
-    "sqs": Moto(),
-}
-NAMES = tuple(_RECIPES)
-
-
-def _recipe(name: str) -> _Recipe:
-    if name not in _RECIPES:
-        raise ValueError(f"There is no broker called {name!r}. Choose from {', '.join(NAMES)}.")
-    return _RECIPES[name]
-
-
-def _on_jvm(name: str) -> bool:
-    return isinstance(_recipe(name), Pulsar | Classic | Artemis)
+def chaos_settings(name: str) -> dict[str, Any] | None:
+    """The settings of `connect` that make a client notice a fault within seconds. None if it has no chaos run."""
+    settings = entry(name).chaos_settings
+    return None if settings is None else dict(settings)
 
 
 def _lasting_home(name: str) -> Path:
-    _recipe(name)
+    entry(name)
     return _cache.root() / "running" / name
 
 
@@ -62,14 +41,14 @@ def variable(name: str) -> str:
 
 def fetch(name: str) -> None:
     """Download the broker unless the cache has it."""
-    _recipe(name).fetch()
+    entry(name).recipe.fetch()
 
 
 def classpath(name: str) -> str:
     """The broker's jars, its Java client included."""
-    if not _on_jvm(name):
+    if not on_jvm(name):
         raise ValueError(f"{name} is not written in Java, so it has no class path.")
-    return _recipe(name).fetch()
+    return entry(name).recipe.fetch()
 
 
 def java_command(name: str, *sources: Path) -> list[str]:
@@ -78,14 +57,14 @@ def java_command(name: str, *sources: Path) -> list[str]:
     return [_java.java(), *_java.QUICK_START, "-cp", _java.compiled(files, classpath(name))]
 
 
-def start(name: str, *, detach: bool = False, full_jit: bool = False, **settings: object) -> Server:
-    """Start a fresh broker on free loopback ports, and return when it serves clients.
+def start(name: str, *, detach: bool = False, full_jit: bool = False, **settings: object) -> Server | Cluster:
+    """Start a fresh server or cluster on free loopback ports, and return when it serves clients.
 
     It ends with this process, unless `detach`: then `find` gives it to other processes. `full_jit` trades a quick
     start for a JVM's full speed. The other settings are those of the recipe's `configure`.
     """
-    recipe = _recipe(name)
-    if _on_jvm(name):
+    recipe = entry(name).recipe
+    if on_jvm(name):
         settings["full_jit"] = full_jit
     if name == "sqs":
         os.environ.update(NO_METADATA)
@@ -96,9 +75,13 @@ def start(name: str, *, detach: bool = False, full_jit: bool = False, **settings
         home.mkdir(parents=True, exist_ok=True)
     else:
         home = Path(tempfile.mkdtemp(prefix=f"testbed-{name}-"))
-    server = None
+    server: Server | Cluster | None = None
     try:
-        server = Server.create(name, home, recipe.configure(home, **settings), detach=detach)
+        plan = recipe.configure(home, **settings)
+        if isinstance(plan, Layout):
+            server = Cluster.create(name, home, plan, detach=detach)
+        else:
+            server = Server.create(name, home, plan, detach=detach)
         server.restart()
     except BaseException:
         if server:
@@ -108,7 +91,9 @@ def start(name: str, *, detach: bool = False, full_jit: bool = False, **settings
     return server
 
 
-def find(name: str) -> Server | None:
+def find(name: str) -> Server | Cluster | None:
     """The detached broker of this name, running or killed."""
     home = _lasting_home(name)
+    if (home / "cluster.json").exists():
+        return Cluster(home)
     return Server(home) if (home / "launch.json").exists() else None

@@ -17,11 +17,20 @@ class Launch:
     """How to run one configured broker. Plain data, so that another process can restart it."""
 
     command: list[str]
-    ready: str  # what it prints once it serves clients
+    ready: str | list[str]  # what it prints once it serves clients, or any one of these
     url: str
     ports: dict[str, int]
     tls_url: str | None = None
     env: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How to run one configured cluster. A member's key is its name, and its directory in the cluster's."""
+
+    url: str  # with every host
+    nodes: dict[str, Launch]
+    helpers: dict[str, Launch] = field(default_factory=dict)  # such as ZooKeeper; they start first, in order
 
 
 def free_port() -> int:

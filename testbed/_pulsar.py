@@ -85,3 +85,8 @@ class Pulsar:
         ]
         tls_url = address("pulsar+ssl", ports["tls"]) if tls else None
         return Launch(command, _java.READY, address("pulsar", ports["pulsar"]), ports, tls_url)
+
+
+SERVERS = {"pulsar": Pulsar("4.2.4")}
+EXTRA_SERVERS = {"pulsar-4.0": Pulsar("4.0.7")}
+CHAOS_SETTINGS = {"send_timeout_seconds": 4}

@@ -56,3 +56,7 @@ class RabbitMQ:
         url = address("amqp", ports["amqp"], "guest", password) + "//"
         tls_url = address("amqps", ports["tls"], "guest", password) + "//" if tls else None
         return Launch(command, "Server startup complete", url, ports, tls_url, env)
+
+
+SERVERS = {"rabbitmq": RabbitMQ()}
+CHAOS_SETTINGS = {"heartbeat": 2, "confirm_timeout": 4}

@@ -34,3 +34,7 @@ class Redis:
         url = address("redis", ports["redis"], "", password) + "/0"
         tls_url = address("rediss", ports["tls"], "", password) + "/0" if tls else None
         return Launch(command, "Ready to accept connections", url, ports, tls_url)
+
+
+SERVERS = {"redis": Redis()}
+CHAOS_SETTINGS = {"lease": 4}

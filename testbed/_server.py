@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 import time
 from contextlib import suppress
 from dataclasses import asdict
@@ -16,6 +15,7 @@ import psutil
 
 from ._errors import BrokerUnavailable
 from ._launch import Launch
+from ._reaper import Reaper
 
 _START_TIMEOUT = 180
 
@@ -35,23 +35,14 @@ class Server:
         self.ca_file = str(home / "tls" / "cert.pem") if self.tls_url else None
         self.env = self._launch.env
         self._child: subprocess.Popen[bytes] | None = None
-        self._reaper: subprocess.Popen[bytes] | None = None
+        self._reaper: Reaper | None = None
 
     @classmethod
     def create(cls, name: str, home: Path, launch: Launch, *, detach: bool) -> Self:
         (home / "launch.json").write_text(json.dumps({"name": name, **asdict(launch)}))
         server = cls(home)
         if not detach:
-            # Its input ends when this process does, even by `kill -9`, which no exit handler would see.
-            stop = "import pathlib, sys, testbed; testbed.Server(pathlib.Path(sys.argv[1])).stop()"
-            server._reaper = subprocess.Popen(
-                ["sh", "-c", 'read -r _; exec "$@"', "sh", sys.executable, "-c", stop, home],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                cwd=Path(__file__).parent.parent,
-                start_new_session=True,
-            )
+            server._reaper = Reaper("Server", home)
         return server
 
     def __enter__(self) -> Self:
@@ -114,11 +105,12 @@ class Server:
     def _await_ready(self, child: subprocess.Popen[bytes], offset: int) -> None:
         deadline = time.monotonic() + _START_TIMEOUT
         output = b""
+        signs = [self._launch.ready] if isinstance(self._launch.ready, str) else self._launch.ready
         with self.log.open("rb") as log:
             log.seek(offset)
             while child.poll() is None and time.monotonic() < deadline:
                 output += log.read()
-                if self._launch.ready.encode() in output:
+                if any(sign.encode() in output for sign in signs):
                     return
                 time.sleep(0.05)
             output += log.read()
@@ -134,6 +126,5 @@ class Server:
         self.kill()
         shutil.rmtree(self.home, ignore_errors=True)
         if self._reaper:
-            self._reaper.kill()
-            self._reaper.communicate()
+            self._reaper.dismiss()
             self._reaper = None

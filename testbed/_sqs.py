@@ -22,3 +22,6 @@ class Moto:
         command = [self.fetch(), "-u", "-m", "moto.server", "-H", HOST, "-p", str(ports["http"])]
         url = address("sqs", ports["http"], "testing", "testing")
         return Launch(command, "Running on", url, ports, env=NO_METADATA)
+
+
+SERVERS = {"sqs": Moto()}

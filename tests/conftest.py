@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-from urllib.parse import urlsplit
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -19,7 +18,9 @@ settings.register_profile(
 settings.load_profile("redeliver")
 
 # A product's tests run one after another in one process. The longest start first, so that all end together.
-PRODUCTS = ("pulsar", "activemq", "artemis", "rabbitmq", "sqs", "redis")
+SLOWEST_FIRST = ("kafka", "pulsar", "activemq", "artemis", "rabbitmq", "sqs", "redis")
+
+_OF_A_CLUSTER = ("nodes", "helpers", "members", "leader", "node_of", "recover")
 
 _servers = {}
 _unavailable = {}
@@ -33,21 +34,23 @@ class ForeignServer:
         self.url = url
 
     def __getattr__(self, attribute):
-        if attribute not in ("kill", "restart", "stop", "ports", "home", "log", "env", "processes"):
+        if attribute not in ("kill", "restart", "stop", "ports", "home", "log", "env", "processes", *_OF_A_CLUSTER):
             raise AttributeError(attribute)
         pytest.skip(
-            f"needs `{attribute}` of a broker that the testbed started, and the one on port "
-            f"{urlsplit(self.url).port} is not: unset {testbed.variable(self.name)}"
+            f"needs `{attribute}` of a broker that the testbed started, and this one is not: "
+            f"unset {testbed.variable(self.name)}"
         )
 
 
 def pytest_addoption(parser):
     parser.addoption("--everywhere", action="store_true", help="run every test on every version of every broker")
+    parser.addoption("--quick", action="store_true", help="run only the tests that need no server and are not slow")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", f"broker(name): needs a real broker, one of {', '.join(testbed.NAMES)}")
     config.addinivalue_line("markers", "everywhere: runs only with --everywhere")
+    config.addinivalue_line("markers", "slow: needs no server, but is left out of --quick")
     config.option.loadscopereorder = False  # xdist would put the group with the most tests first
 
     state = tempfile.TemporaryDirectory(prefix="redeliver-state-", ignore_cleanup_errors=True)
@@ -69,9 +72,12 @@ def _product_of(name):
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--everywhere"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("everywhere")])
-        items[:] = [item for item in items if not item.get_closest_marker("everywhere")]
+    unwanted = set() if config.getoption("--everywhere") else {"everywhere"}
+    if config.getoption("--quick"):
+        unwanted |= {"broker", "slow"}
+    left_out = {item for item in items if any(mark.name in unwanted for mark in item.iter_markers())}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
     for item in items:
         if (name := _broker_of(item)) and config.pluginmanager.hasplugin("xdist"):
             item.add_marker(pytest.mark.xdist_group(_product_of(name)))
@@ -82,8 +88,9 @@ def pytest_keep_each_broker_together(items):
     """Sorts last of all, because pytest reorders tests by their fixtures."""
 
     def place(item):
-        name = _broker_of(item)
-        return (PRODUCTS.index(_product_of(name)), name) if name else (len(PRODUCTS), "")
+        name = _broker_of(item) or ""
+        product = _product_of(name)
+        return (not name, SLOWEST_FIRST.index(product) if product in SLOWEST_FIRST else len(SLOWEST_FIRST), name)
 
     yield
     items.sort(key=place)
@@ -135,7 +142,9 @@ def server(request):
         if name not in _servers:
             _servers[name] = _or_skip(name, testbed.start)
         found = _servers[name]
-    if not found.running:  # a test that killed it may have failed before the restart
+    if isinstance(found, testbed.Cluster):
+        found.recover()
+    elif not found.running:  # a test that killed it may have failed before the restart
         found.restart()
     return found
 

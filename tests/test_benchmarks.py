@@ -1,6 +1,7 @@
 """The benchmarks still run and judge correctly. No speed is asserted here."""
 
-from benchmarks.speed.cases import OURS, Goal, all_cases
+from benchmarks.speed.case import OURS, Goal
+from benchmarks.speed.cases import all_cases
 from benchmarks.speed.report import tables
 from benchmarks.speed.trial import Trial
 

@@ -6,13 +6,12 @@ import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.speed.cases import OURS, Case
+from benchmarks.speed.case import OURS, Case
 
 UNITS = {
     "rate": "deliveries/s",
     "cpu": "µs of CPU each",
     "micros": "µs each",
-    "millis": "ms",
     "resident": "MiB resident",
     "mib_per_second": "MiB/s",
     "earliest": "ms late at the earliest",
@@ -21,10 +20,13 @@ UNITS = {
     "beyond": "ms later than a plain client at p99",
     "idle": "% of a core when idle",
     "growth": "MiB more memory",
-    "cost": "% more time with the journal",
     "held": "unacked",
     "late": "ms late for a fresh retry",
 }
+
+
+def unit(case: Case, metric: str) -> str:
+    return case.units.get(metric) or UNITS[metric]
 
 
 def _number(value: float) -> str:
@@ -35,26 +37,27 @@ def _values(case: Case, name: str, metric: str) -> list[float]:
     return [sample[metric] for sample in case.samples[name]]
 
 
-def _figure(values: list[float], metric: str) -> str:
+def _figure(case: Case, name: str, metric: str) -> str:
+    values = _values(case, name, metric)
     spread = f" ({_number(min(values))} to {_number(max(values))})" if len(values) > 1 else ""
-    return f"{_number(statistics.median(values))}{spread} {UNITS[metric]}"
+    return f"{_number(statistics.median(values))}{spread} {unit(case, metric)}"
 
 
 def tables(cases: Sequence[Case]) -> str:
     figures = ["| Case | Contestant | Median (lowest to highest) |", "| --- | --- | --- |"]
     goals = ["| Case | Figure | Measured | Goal | Met |", "| --- | --- | --- | --- | --- |"]
     for case in cases:
-        title = case.name if case.broker == case.name else f"{case.broker}, {case.name}"
+        title = f"{case.broker}, {case.name}"
         medians = {
             name: {metric: statistics.median(_values(case, name, metric)) for metric in samples[0]}
             for name, samples in case.samples.items()
         }
         for name in case.samples:
-            text = "; ".join(_figure(_values(case, name, metric), metric) for metric in case.metrics)
+            text = "; ".join(_figure(case, name, metric) for metric in case.metrics)
             figures.append(f"| {title} | {name} | {text} |")
         for goal in case.goals:
             figure, met = goal.judge(medians)
-            what = UNITS[goal.metric] + (f": {goal.subject} / {' or '.join(goal.against)}" if goal.against else "")
+            what = unit(case, goal.metric) + (f": {goal.subject} / {' or '.join(goal.against)}" if goal.against else "")
             verdict = "yes" if met else "**no**"
             goals.append(f"| {title} | {what} | {_number(figure)} | {goal.relation} {goal.bound:g} | {verdict} |")
     return "\n".join([*figures, "", *goals, ""])

@@ -22,11 +22,19 @@ def listening(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.broker(name)) for name in testbed.NAMES])
+def on(name):
+    rarely = [] if name in testbed.CI_NAMES else [pytest.mark.everywhere]
+    return pytest.param(name, marks=[pytest.mark.broker(name), *rarely])
+
+
+@pytest.mark.parametrize("name", [on(name) for name in testbed.NAMES])
 def test_every_listener_is_on_loopback(name, server):
     sockets = [each for process in server.processes for each in process.net_connections()]
     listeners = {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN}
-    assert {address.port for address in listeners} >= set(server.ports.values())
+    # A standby opens its ports only when it takes over.
+    expected = set() if name in testbed.CLUSTER_NAMES else set(server.ports.values())
+    assert listeners
+    assert {address.port for address in listeners} >= expected
     assert {address.ip for address in listeners} <= {"127.0.0.1", "::1"}
 
 

@@ -1,0 +1,40 @@
+"""Trials and cases that several brokers share."""
+
+from collections.abc import Iterator
+
+from benchmarks.speed.case import OURS, Case, Goal
+from benchmarks.speed.trial import Trial
+
+CALM = Trial("ours", count=40_000)
+STORM = Trial("ours", count=8_000, storm=True)
+
+
+def task_queues(count: int, *, storm: bool) -> dict[str, Trial]:
+    return {
+        "Dramatiq, 1 thread": Trial("peer_dramatiq", variant="1", count=count, storm=storm),
+        "Dramatiq, 8 threads": Trial("peer_dramatiq", variant="8", count=count, storm=storm),
+        "Celery": Trial("peer_celery", count=count, storm=storm),
+    }
+
+
+def on_every_broker(broker: str, *, scheduler: str = "", count: int = 10_000) -> Iterator[Case]:
+    """`scheduler` is the contestant that shows how late the broker's own delays are."""
+    trials = {OURS: Trial("ours", count=count), "10x the messages": Trial("ours", count=10 * count)}
+    goals = [
+        Goal(metric, "<=", bound, (OURS,), "10x the messages") for metric, bound in (("micros", 1.5), ("resident", 1.1))
+    ]
+    yield Case(broker, "count", trials, goals, ("micros", "resident"))
+
+    # The rest are slow to set up, and their goals are coarse, so each runs once.
+    trials = {OURS: Trial("ours", count=300, size=2**20), "10 MB": Trial("ours", count=30, size=10 * 2**20)}
+    yield Case(
+        broker, "1 MB bodies", trials, [Goal("mib_per_second", ">=", 0.5, (OURS,), "10 MB")], ("mib_per_second",), 0
+    )
+
+    trials = {OURS: Trial("ours_waiting", "lateness", scheduler, count=300)}
+    goals = [Goal("earliest", ">=", 0), Goal("beyond", "<=", 20), Goal("idle", "<=", 0.5)]
+    yield Case(broker, "lateness", trials, goals, ("earliest", "p99", "brokers_p99", "idle"), 0)
+
+    trials = {OURS: Trial("ours_waiting", "backlog", "quorum", count=100_000)}
+    goals = [Goal("growth", "<=", 5), Goal("held", "<=", 0), Goal("late", ">=", 0), Goal("late", "<=", 1100)]
+    yield Case(broker, "backlog", trials, goals, ("growth", "held", "late"), 0)

@@ -1,0 +1,165 @@
+"""Several servers that act as one broker. All state is in its directory, as for a single server."""
+
+import json
+import shutil
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Self, TypeVar
+
+import psutil
+
+from . import _catalog
+from ._errors import BrokerUnavailable
+from ._launch import Layout
+from ._reaper import Reaper
+from ._server import Server
+
+_PATIENCE = 120
+_T = TypeVar("_T")
+
+
+class Cluster:
+    """Leaving its `with` block stops it."""
+
+    def __init__(self, home: Path) -> None:
+        saved = json.loads((home / "cluster.json").read_text())
+        self.home = home
+        self.name: str = saved["name"]
+        self.url: str = saved["url"]
+        self.nodes = [Server(home / name) for name in saved["nodes"]]
+        self.helpers = [Server(home / name) for name in saved["helpers"]]
+        recipe = _catalog.entry(self.name).recipe
+        assert isinstance(recipe, ClusterRecipe)
+        self._recipe = recipe
+        self._reaper: Reaper | None = None
+
+    @classmethod
+    def create(cls, name: str, home: Path, layout: Layout, *, detach: bool) -> Self:
+        for member, launch in (layout.helpers | layout.nodes).items():
+            (home / member).mkdir(exist_ok=True)
+            Server.create(member, home / member, launch, detach=True)
+        saved = {"name": name, "url": layout.url, "nodes": list(layout.nodes), "helpers": list(layout.helpers)}
+        (home / "cluster.json").write_text(json.dumps(saved))
+        cluster = cls(home)
+        if not detach:
+            cluster._reaper = Reaper("Cluster", home)
+        return cluster
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.stop()
+
+    def __repr__(self) -> str:
+        return f"<Cluster {self.name} {self.ports}>"
+
+    @property
+    def members(self) -> list[Server]:
+        return [*self.helpers, *self.nodes]
+
+    @property
+    def ports(self) -> dict[str, int]:
+        return {f"{member.name} {name}": port for member in self.members for name, port in member.ports.items()}
+
+    @property
+    def processes(self) -> list[psutil.Process]:
+        return [process for member in self.members for process in member.processes]
+
+    @property
+    def running(self) -> bool:
+        """Whether every member runs."""
+        return all(member.running for member in self.members)
+
+    def leader(self, destination: str) -> Server:
+        """The node that takes the destination's writes. Waits for an election."""
+        return self._await(lambda: self._recipe.leader(self, destination), f"a leader of {destination}")
+
+    def node_of(self, pid: int) -> Server:
+        """The node that a client's process is connected to. Waits for it to connect."""
+        return self._await(lambda: self._recipe.node_of(self, pid), f"process {pid} to connect")
+
+    def recover(self) -> None:
+        """Start the members that are down, and return when the cluster could lose a node again."""
+        self._start(self.helpers, together=False)
+        self._start(self.nodes, together=self._recipe.start_together)
+        formed = self.home / "formed"
+        if not formed.exists():
+            self._recipe.form(self)
+            formed.touch()
+        self._await(lambda: self._recipe.healthy(self), "its nodes to catch up")
+
+    def kill(self) -> None:
+        """`kill -9` every member. The data stays."""
+        for member in reversed(self.members):
+            member.kill()
+
+    def restart(self) -> None:
+        """Kill every member, and start them on the same ports and data."""
+        self.kill()
+        self.recover()
+
+    def stop(self) -> None:
+        """End it and delete its data."""
+        self.kill()
+        shutil.rmtree(self.home, ignore_errors=True)
+        if self._reaper:
+            self._reaper.dismiss()
+            self._reaper = None
+
+    @staticmethod
+    def _start(members: Sequence[Server], *, together: bool) -> None:
+        down = [member for member in members if not member.running]
+        if together and down:
+            with ThreadPoolExecutor(len(down)) as pool:
+                list(pool.map(Server.restart, down))
+        else:
+            for member in down:
+                member.restart()
+
+    def _await(self, ask: Callable[[], _T | None], what: str) -> _T:
+        deadline = time.monotonic() + _PATIENCE
+        while True:
+            problem = ""
+            try:
+                if answer := ask():
+                    return answer
+            except Exception as error:  # each client has errors of its own for a node that is starting
+                problem = f" The last error was {error!r}."
+            if time.monotonic() > deadline:
+                raise BrokerUnavailable(f"{self.name} waited {_PATIENCE} s for {what}.{problem}")
+            time.sleep(0.25)
+
+
+class ClusterRecipe(ABC):
+    """What a product knows about its cluster. A subclass adds `configure(home, **settings) -> Layout`.
+
+    `leader`, `node_of` and `healthy` are asked again until they give an answer and raise nothing.
+    """
+
+    start_together = False
+    """For nodes that are ready only when they have a quorum. Otherwise they start one by one, in order."""
+
+    @abstractmethod
+    def fetch(self) -> str: ...
+
+    @abstractmethod
+    def leader(self, cluster: Cluster, destination: str) -> Server | None: ...
+
+    @abstractmethod
+    def healthy(self, cluster: Cluster) -> bool:
+        """Whether every node has joined and caught up."""
+
+    def form(self, cluster: Cluster) -> None:  # noqa: B027 (most products need only their configuration)
+        """Runs once, after the first start, to join the nodes."""
+
+    def node_of(self, cluster: Cluster, pid: int) -> Server | None:
+        """The node to which the process has most connections."""
+        owners = {port: node for node in cluster.nodes for port in node.ports.values()}
+        links = [each for each in psutil.Process(pid).net_connections() if each.status == psutil.CONN_ESTABLISHED]
+        counts = Counter(owners[each.raddr.port] for each in links if each.raddr.port in owners)
+        return counts.most_common(1)[0][0] if counts else None
