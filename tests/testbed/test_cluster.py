@@ -15,8 +15,6 @@ LISTEN = """import signal, socket, sys
 listener = socket.create_server((sys.argv[1], int(sys.argv[2])))
 print("up")
 signal.pause()"""
-    "import socket, sys, time; s = socket.create_server(('127.0.0.1', int(sys.argv[1]))); print('up'); time.sleep(300)"
-)
 
 
 class Listeners(ClusterRecipe):
