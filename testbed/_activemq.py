@@ -1,14 +1,17 @@
 """ActiveMQ Classic and Artemis, each with a STOMP and a JMS listener."""
 
+import socket
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from string import Template
 from urllib.parse import quote
 from xml.sax.saxutils import escape, quoteattr
 
 from . import _java
-from ._launch import HOST, Launch, address, free_ports, write
+from ._cluster import Cluster, ClusterRecipe
+from ._launch import HOST, Launch, Layout, address, free_ports, write
+from ._server import Server
 from ._tls import certificate
 
 _LOGGER = "org.slf4j:slf4j-simple:2.0.17"
@@ -18,8 +21,8 @@ _CLASSIC = """<beans xmlns="http://www.springframework.org/schema/beans">
   <broker xmlns="http://activemq.apache.org/schema/core" dataDirectory="${{data}}" {attributes}>
     {xml}
     <transportConnectors>
-      <transportConnector name="stomp" uri="stomp://{host}:${{stomp}}?transport.tcpNoDelay=true"/>
-      <transportConnector name="jms" uri="tcp://{host}:${{jms}}"/>
+      <transportConnector name="stomp" uri="stomp://{host}:${{stomp}}?transport.tcpNoDelay=true&amp;{limits}"/>
+      <transportConnector name="jms" uri="tcp://{host}:${{jms}}?{limits}"/>
       {secure}
     </transportConnectors>
   </broker>
@@ -46,9 +49,13 @@ _ARTEMIS = """<configuration xmlns="urn:activemq">
 </configuration>
 """
 # What `artemis create` writes, as far as it bears on delivery.
-_ARTEMIS_ADDRESSES = '<addresses><address name="DLQ"><anycast><queue name="DLQ"/></anycast></address></addresses>'
+_ARTEMIS_ADDRESSES = """<addresses>
+  <address name="DLQ"><anycast><queue name="DLQ"/></anycast></address>
+  <address name="ExpiryQueue"><anycast><queue name="ExpiryQueue"/></anycast></address>
+</addresses>"""
 _ARTEMIS_DEFAULTS = """<address-setting match="#">
   <dead-letter-address>DLQ</dead-letter-address>
+  <expiry-address>ExpiryQueue</expiry-address>
   <auto-delete-queues>false</auto-delete-queues>
   <auto-delete-addresses>false</auto-delete-addresses>
 </address-setting>"""
@@ -59,10 +66,16 @@ _ARTEMIS_PERMISSIONS = (
 
 
 def _launch(
-    launcher: list[str], home: Path, config: str, ports: dict[str, int], users: Mapping[str, str], more: Sequence[str]
+    launcher: list[str],
+    home: Path,
+    data: Path | None,
+    config: str,
+    ports: dict[str, int],
+    users: Mapping[str, str],
+    more: Sequence[str] = (),
 ) -> Launch:
     path = home / "broker.xml"
-    write(path, Template(config).safe_substitute(ports, data=escape(str(home / "data"))))
+    write(path, Template(config).safe_substitute(ports, data=escape(str(data or home / "data"))))
     user, password = next(iter(users.items()), ("", None))
     tls_url = address("stomp+ssl", ports["tls"], user, password) if "tls" in ports else None
     url = address("stomp", ports["stomp"], user, password)
@@ -73,12 +86,13 @@ def _launch(
 class Classic:
     version: str
     spring: str
-    scheduler: bool = True
+    stock: bool = False
+    """As shipped: without the scheduler and the statistics plugin."""
+    max_frame_size: int = 10 * 2**20
+    """That of the version's activemq.xml."""
 
     def fetch(self) -> str:
         parts = ["broker", "stomp", "kahadb-store", "spring"]
-        if self.version.startswith("5."):
-            parts.append("jaas")  # for <authorizationPlugin>; 6.3.3 of it does not resolve
         artifacts = [
             *(f"org.apache.activemq:activemq-{part}:{self.version}" for part in parts),
             f"org.springframework:spring-context:{self.spring}",
@@ -86,7 +100,10 @@ class Classic:
             "org.codehaus.jettison:jettison:1.5.7",
             _LOGGER,
         ]
-        return _java.jars(f"activemq-{self.version}", [_java.dependency(artifact) for artifact in artifacts])
+        # Users and permissions need two small classes of this module. Those of Classic 5 serve 6 too.
+        alone = "<exclusions><exclusion><groupId>*</groupId><artifactId>*</artifactId></exclusion></exclusions>"
+        principals = _java.dependency("org.apache.activemq:activemq-jaas:5.18.3", alone)
+        return _java.jars(f"activemq-{self.version}", [*map(_java.dependency, artifacts), principals])
 
     def configure(
         self,
@@ -95,14 +112,20 @@ class Classic:
         xml: str = "",
         plugins: str = "",
         attributes: Mapping[str, str] | None = None,
+        statistics: bool | None = None,
+        max_frame_size: int | None = None,
         config: str | None = None,
         users: Mapping[str, str] | None = None,
         tls: bool = False,
+        data: Path | None = None,
         full_jit: bool = False,
     ) -> Launch:
         ports = free_ports("stomp", "jms", tls=tls)
         users = users or {}
         secure = ""
+        limits = f"maximumConnections=1000&amp;wireFormat.maxFrameSize={max_frame_size or self.max_frame_size}"
+        if (not self.stock) if statistics is None else statistics:
+            plugins = f"<statisticsBrokerPlugin/>{plugins}"
         if users:
             accounts = "".join(
                 f'<authenticationUser username={quoteattr(user)} password={quoteattr(password)} groups="users"/>'
@@ -117,12 +140,13 @@ class Classic:
             made = certificate(home / "tls")
             store = f'keyStore="{made.keystore}" keyStorePassword="{made.password}" keyStoreType="PKCS12"'
             xml += f"<sslContext><sslContext {store}/></sslContext>"
-            secure = f'<transportConnector name="tls" uri="stomp+ssl://{HOST}:${{tls}}?transport.tcpNoDelay=true"/>'
-        stock = {"brokerName": "testbed", "useJmx": "false", "schedulerSupport": str(self.scheduler).lower()}
+            uri = f"stomp+ssl://{HOST}:${{tls}}?transport.tcpNoDelay=true&amp;{limits}"
+            secure = f'<transportConnector name="tls" uri="{uri}"/>'
+        stock = {"brokerName": "testbed", "useJmx": "false", "schedulerSupport": str(not self.stock).lower()}
         written = " ".join(f"{key}={quoteattr(value)}" for key, value in {**stock, **(attributes or {})}.items())
-        config = config or _CLASSIC.format(host=HOST, attributes=written, xml=xml, secure=secure)
+        config = config or _CLASSIC.format(host=HOST, attributes=written, xml=xml, secure=secure, limits=limits)
         launcher = _java.launcher("LaunchClassic", self.fetch(), full_jit=full_jit, flags=_FLAGS)
-        return _launch(launcher, home, config, ports, users, ())
+        return _launch(launcher, home, data, config, ports, users)
 
 
 @dataclass(frozen=True)
@@ -144,6 +168,7 @@ class Artemis:
         config: str | None = None,
         users: Mapping[str, str] | None = None,
         tls: bool = False,
+        data: Path | None = None,
         full_jit: bool = False,
     ) -> Launch:
         ports = free_ports("stomp", "jms", tls=tls)
@@ -171,13 +196,58 @@ class Artemis:
         # At "info" its audit log records every message.
         flags = [*_FLAGS, "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]
         launcher = _java.launcher("LaunchArtemis", self.fetch(), full_jit=full_jit, flags=flags)
-        return _launch(launcher, home, config, ports, users, [part for pair in users.items() for part in pair])
+        return _launch(launcher, home, data, config, ports, users, [part for pair in users.items() for part in pair])
 
+
+class _Pair(ClusterRecipe):
+    """A primary and a standby on one store. Only the one that holds the store's lock opens its ports."""
+
+    def __init__(self, recipe: Classic | Artemis, *, waiting: str, roles: tuple[str, str]) -> None:
+        self._recipe = recipe
+        self._waiting = waiting
+        self._roles = roles
+
+    def fetch(self) -> str:
+        return self._recipe.fetch()
+
+    def configure(self, home: Path, *, full_jit: bool = False) -> Layout:
+        nodes = {}
+        for name, role in zip("ab", self._roles, strict=True):
+            (home / name).mkdir(exist_ok=True)
+            launch = self._recipe.configure(home / name, xml=role, data=home / "data", full_jit=full_jit)
+            nodes[name] = replace(launch, ready=[_java.READY, self._waiting])
+        return Layout("stomp://" + ",".join(f"{HOST}:{node.ports['stomp']}" for node in nodes.values()), nodes)
+
+    def leader(self, cluster: Cluster, destination: str) -> Server | None:
+        return next(filter(_listens, cluster.nodes), None)
+
+    def healthy(self, cluster: Cluster) -> bool:
+        return cluster.running and sum(map(_listens, cluster.nodes)) == 1
+
+
+def _listens(node: Server) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((HOST, node.ports["stomp"])) == 0
+
+
+_CLASSIC_6, _ARTEMIS_2 = Classic("6.3.3", spring="7.0.9"), Artemis("2.57.0")
+# The standby tries the lock each second, where the default is ten.
+_CLASSIC_ROLE = """<persistenceAdapter><kahaDB directory="${data}/kahadb">
+  <locker><shared-file-locker lockAcquireSleepInterval="1000"/></locker>
+</kahaDB></persistenceAdapter>"""
+_ARTEMIS_ROLES = (
+    "<ha-policy><shared-store><primary><wait-for-activation>false</wait-for-activation></primary></shared-store></ha-policy>",
+    "<ha-policy><shared-store><backup><allow-failback>false</allow-failback></backup></shared-store></ha-policy>",
+)
 
 SERVERS = {
-    "activemq": Classic("6.3.3", spring="7.0.9"),
-    "activemq-stock": Classic("6.3.3", spring="7.0.9", scheduler=False),
-    "artemis": Artemis("2.57.0"),
+    "activemq": _CLASSIC_6,
+    "activemq-stock": Classic("6.3.3", spring="7.0.9", stock=True),
+    "artemis": _ARTEMIS_2,
 }
-EXTRA_SERVERS = {"activemq-5": Classic("5.18.3", spring="5.3.39")}
+EXTRA_SERVERS = {"activemq-5": Classic("5.18.3", spring="5.3.39", max_frame_size=100 * 2**20)}
+CLUSTERS = {
+    "activemq-pair": _Pair(_CLASSIC_6, waiting="is locked by another server", roles=(_CLASSIC_ROLE, _CLASSIC_ROLE)),
+    "artemis-pair": _Pair(_ARTEMIS_2, waiting="testbed: standby", roles=_ARTEMIS_ROLES),
+}
 CHAOS_SETTINGS = {"heartbeat": 4, "timeout": 8}

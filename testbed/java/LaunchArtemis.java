@@ -1,4 +1,5 @@
 import org.apache.activemq.artemis.core.config.impl.SecurityConfiguration;
+import org.apache.activemq.artemis.core.server.ActiveMQServer;
 import org.apache.activemq.artemis.core.server.embedded.EmbeddedActiveMQ;
 import org.apache.activemq.artemis.spi.core.security.ActiveMQJAASSecurityManager;
 import org.apache.activemq.artemis.spi.core.security.jaas.InVMLoginModule;
@@ -14,10 +15,11 @@ public class LaunchArtemis {
             }
             EmbeddedActiveMQ broker = new EmbeddedActiveMQ().setConfigResourcePath(args[0]);
             broker.setSecurityManager(new ActiveMQJAASSecurityManager(InVMLoginModule.class.getName(), users));
-            if (!broker.start().getActiveMQServer().isActive()) {
+            ActiveMQServer server = broker.start().getActiveMQServer();
+            if (!server.isActive() && !server.getHAPolicy().isSharedStore()) {
                 throw new IllegalStateException("the broker did not become active");
             }
-            System.out.println("testbed: ready");
+            System.out.println(server.isActive() ? "testbed: ready" : "testbed: standby");
             Thread.currentThread().join();
         } catch (Throwable error) {
             error.printStackTrace();
