@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import json
 import logging
-import math
+import os
 import sqlite3
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import parse_qsl, unquote
+from urllib.parse import unquote
 
 from redeliver import BrokerUnavailable, ConfigurationError, PublishError, PublishUnknown
-from redeliver.adapter import Adapter, Browser, Capabilities, Consumer, Outgoing, Route
+from redeliver.adapter import Adapter, Address, Browser, Capabilities, Consumer, Finding, Outgoing, Route, Stats
+from redeliver_sqlite import _checks, _overview
 from redeliver_sqlite._browser import SQLiteBrowser
 from redeliver_sqlite._consumer import SQLiteConsumer
-from redeliver_sqlite._database import VERSION, Database, error_code
-from redeliver_sqlite._rows import Entry, settle
+from redeliver_sqlite._database import VERSION, Database
+from redeliver_sqlite._errors import NoRoom, error_code
+from redeliver_sqlite._rows import Entry, Letter, find_queue, settle, take_letter
 
 log = logging.getLogger("redeliver.sqlite")
 
@@ -31,14 +32,19 @@ class SQLiteAdapter(Adapter):
 
     def __init__(self, url: str, **settings: Any) -> None:
         location, _, query = url.partition("://")[2].partition("?")
-        timeout = _timeout(dict(parse_qsl(query, keep_blank_values=True)) | settings)
-        self._database = Database(_path(location), timeout)
+        # A file's name may hold anything, so only the query is read as part of a URL.
+        example = "sqlite:///shop.db?timeout=30"
+        address = Address(f"sqlite://?{query}", settings, known=["create", "timeout"], example=example)
+        path = _path(location)
+        if not address.flag("create", True) and not os.path.exists(path):
+            raise ConfigurationError(f"the file {path} does not exist; check the path in the URL")
+        self._database = Database(path, address.seconds("timeout", 10, most=3600))
         self._consumers: set[SQLiteConsumer] = set()
         try:
             with self._database.reading():
                 pass
         except BrokerUnavailable as error:
-            if isinstance(error.__cause__, sqlite3.Error) and error_code(error.__cause__) == sqlite3.SQLITE_CANTOPEN:
+            if error_code(error.__cause__) == sqlite3.SQLITE_CANTOPEN:
                 raise ConfigurationError(f"{error}; this user must be able to write to it and its directory") from None
             raise
 
@@ -76,60 +82,92 @@ class SQLiteAdapter(Adapter):
             "durability": "each publish, retry and dead letter is synced to disk before it is confirmed",
         }
 
+    def exists(self, route: Route) -> bool:
+        return _overview.exists(self._database, route)
+
+    def sources(self) -> Sequence[tuple[str, str | None]]:
+        return _overview.sources(self._database)
+
+    def stats(self, route: Route) -> Stats:
+        return _overview.stats(self._database, route)
+
+    def check(self, route: Route) -> Sequence[Finding]:
+        return list(_checks.findings(self._database, route))
+
+    def usable_after_fork(self) -> bool:
+        # The file is closed before each fork. Connecting again could find another one, after a change of directory.
+        return self._database.is_closed()
+
     def close(self) -> None:
         self._database.close()
 
     def _queue(self, route: Route) -> int:
-        name = (route.source, route.subscription or "")
-        find = "SELECT id FROM queues WHERE destination = ? AND subscription = ?"
+        def make(connection: sqlite3.Connection) -> int:
+            if (queue := find_queue(connection, route)) is None:
+                name = (route.source, route.subscription or "")
+                queue = connection.execute("INSERT INTO queues VALUES (NULL, ?, ?)", name).lastrowid or 0
+                connection.execute(
+                    "INSERT INTO entries (message, queue, due, key)"
+                    " SELECT id, ?, due, key FROM messages WHERE destination = ?",
+                    (queue, route.source),
+                )
+            return queue
+
         with self._database.reading() as connection:
-            row = connection.execute(find, name).fetchone()
-        if row is None:
-            with self._database.writing(sync=True) as connection:
-                made = connection.execute("INSERT OR IGNORE INTO queues VALUES (NULL, ?, ?)", name).rowcount
-                row = connection.execute(find, name).fetchone()
-                if made:
-                    connection.execute(
-                        "INSERT INTO entries (message, queue, due, key)"
-                        " SELECT id, ?, due, key FROM messages WHERE destination = ?",
-                        (row[0], route.source),
-                    )
-        return int(row[0])
+            queue = find_queue(connection, route)
+        return self._database.write(make, sync=True) if queue is None else queue
 
     def _store(
         self, messages: Sequence[Outgoing], *, destination: str | None = None, queue: int | None = None
     ) -> Sequence[Exception | None]:
-        # A copy replaces its original in one transaction, so a crash can't leave both.
-        originals = [m.original for m in messages if m.original and isinstance(m.original.receipt, Entry)]
+        originals = [message.original for message in messages if message.original]
+        claimed = [original for original in originals if isinstance(original.receipt, Entry)]
+        headers = [_to_json(message.headers) for message in messages]
+
+        def store(connection: sqlite3.Connection) -> list[Outgoing]:
+            # A copy replaces its original in one transaction, so a crash can't leave both.
+            settle(connection, [original.receipt for original in claimed])
+            wanted = [pair for pair in zip(messages, headers, strict=True) if _is_wanted(connection, pair[0])]
+            if any(message.delay > 0 for message in messages):
+                self._database.clock.set(connection)
+            now = self._database.clock.now(connection)
+            (last,) = connection.execute("SELECT coalesce(max(id), 0) FROM messages").fetchone()
+            connection.executemany(
+                "INSERT INTO messages (destination, due, key, headers, body) VALUES (?, ?, ?, ?, ?)",
+                ((destination, now + m.delay if m.delay > 0 else 0, m.key, text, m.body) for m, text in wanted),
+            )
+            connection.execute(
+                "INSERT INTO entries (message, queue, due, key) SELECT m.id, q.id, m.due, m.key"
+                " FROM queues q CROSS JOIN messages m WHERE m.id > ? AND (q.destination = ? OR q.id = ?)",
+                (last, destination, queue),
+            )
+            return [message for message, _ in wanted]
+
         try:
-            with self._database.writing(sync=True) as connection:
-                now = time.time()
-                (last,) = connection.execute("SELECT coalesce(max(id), 0) FROM messages").fetchone()
-                connection.executemany(
-                    "INSERT INTO messages (destination, due, key, headers, body) VALUES (?, ?, ?, ?, ?)",
-                    (
-                        (destination, now + m.delay if m.delay > 0 else 0, m.key, _to_json(m.headers), m.body)
-                        for m in messages
-                    ),
-                )
-                connection.execute(
-                    "INSERT INTO entries (message, queue, due, key) SELECT m.id, q.id, m.due, m.key"
-                    " FROM queues q CROSS JOIN messages m WHERE m.id > ? AND (q.destination = ? OR q.id = ?)",
-                    (last, destination, queue),
-                )
-                settle(connection, [original.receipt for original in originals])
+            with self._database.reading():
+                if not originals:
+                    self._database.space.admit(sum(map(len, headers)) + sum(len(m.body) for m in messages))
+                stored = self._database.write(store, sync=True, use_reserve=bool(originals))
+        except NoRoom as error:
+            return [PublishError(str(error)) for _ in messages]
         except BrokerUnavailable as error:
-            code = error_code(error.__cause__) if isinstance(error.__cause__, sqlite3.Error) else None
-            if code == sqlite3.SQLITE_FULL:
-                return [PublishError(f"{error}; free some space") for _ in messages]
-            if code == sqlite3.SQLITE_IOERR:  # The commit may be in the log although its sync failed.
+            if error_code(error.__cause__) == sqlite3.SQLITE_IOERR:  # The commit may be in the log, but not synced.
                 return [PublishUnknown(str(error)) for _ in messages]
             raise
-        for original in originals:
+        for original in claimed:
             original.receipt = None
+        for message in stored:
+            if message.original and isinstance(message.original.receipt, Letter):
+                message.original.receipt = message.original.receipt._replace(redriven=True)
         for consumer in self._consumers.copy():
             consumer.look_again()
         return [None] * len(messages)
+
+
+def _is_wanted(connection: sqlite3.Connection, message: Outgoing) -> bool:
+    """A dead letter's copy takes the letter's place, so of two redrives only the first sends it."""
+    receipt = message.original.receipt if message.original else None
+    return not isinstance(receipt, Letter) or receipt.redriven or take_letter(connection, receipt)
 
 
 def _path(location: str) -> Path:
@@ -150,16 +188,3 @@ def _path(location: str) -> Path:
     except (OSError, RuntimeError) as error:
         raise ConfigurationError(f"can't use the path {name!r}: {error}") from error
     return path
-
-
-def _timeout(settings: dict[str, Any]) -> float:
-    value = settings.pop("timeout", 10)
-    if settings:
-        raise ConfigurationError(f"unknown SQLite setting {min(settings)!r}; the only one is timeout")
-    try:
-        seconds = float(value)
-    except (TypeError, ValueError):
-        seconds = math.nan
-    if not 0 < seconds <= 3600:
-        raise ConfigurationError(f"timeout must be a number of seconds, above 0 and at most 3600, not {value!r}")
-    return seconds

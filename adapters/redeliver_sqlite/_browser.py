@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from redeliver.adapter import Browser, Delivery
 from redeliver_sqlite._database import Database
-from redeliver_sqlite._rows import CONTENT, to_delivery
+from redeliver_sqlite._rows import CONTENT, Letter, take_letter, to_delivery
 
 _BATCH_BYTES = 4 * 2**20
 
@@ -34,17 +34,18 @@ class SQLiteBrowser(Browser):
         ):
             for message, headers, body in rows:
                 self._position = message
-                letters.append(to_delivery(headers, body, message))
+                letters.append(to_delivery(headers, body, Letter(message)))
                 size += len(headers) + len(letters[-1].body)
                 if size > _BATCH_BYTES:
                     break
         return letters
 
-    def remove(self, letters: Sequence[Delivery]) -> None:
-        ids = [(letter.receipt,) for letter in letters]
-        with self._database.writing() as connection:
-            connection.executemany("DELETE FROM entries WHERE message = ?", ids)
-            connection.executemany("DELETE FROM messages WHERE id = ?", ids)
+    def remove(self, letters: Sequence[Delivery]) -> int:
+        left = [letter.receipt for letter in letters if not letter.receipt.redriven]
+        if not left:
+            return len(letters)
+        taken = self._database.write(lambda connection: sum(take_letter(connection, letter) for letter in left))
+        return len(letters) - len(left) + taken
 
     def close(self) -> None:
         """Nothing is held."""

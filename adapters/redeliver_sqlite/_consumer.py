@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from redeliver import BrokerUnavailable, RedeliverError
 from redeliver.adapter import Consumer, Delivery
 from redeliver_sqlite._database import Database
-from redeliver_sqlite._presence import Presence, has_died
+from redeliver_sqlite._presence import Presence, clear_away, has_died
 from redeliver_sqlite._rows import CONTENT, Entry, settle, to_delivery
 
 # Another process can't signal a write, so a consumer looks, and less often the longer it finds nothing.
@@ -40,10 +40,15 @@ class SQLiteConsumer(Consumer):
         self._next_sweep = 0.0
         self._turns = [_DUE, _FRESH]
         with contextlib.ExitStack() as undo:
-            with database.writing() as connection:
-                self._id = connection.execute("INSERT INTO consumers (queue) VALUES (?)", (queue_id,)).lastrowid or 0
-                self._presence = Presence(database.path, self._id)
-                undo.callback(self._presence.end)
+
+            def join(connection: sqlite3.Connection) -> tuple[int, Presence]:
+                undo.close()
+                number = connection.execute("INSERT INTO consumers (queue) VALUES (?)", (queue_id,)).lastrowid or 0
+                presence = Presence(database.path, number)
+                undo.callback(presence.end)
+                return number, presence
+
+            self._id, self._presence = database.write(join)
             undo.pop_all()
 
     def receive(self, limit: int, timeout: float) -> Sequence[Delivery]:
@@ -54,7 +59,7 @@ class SQLiteConsumer(Consumer):
                 self._sweep()
                 # Looking takes no write lock, so idle consumers don't hold up the others.
                 with self._database.reading() as connection:
-                    now = time.time()
+                    now = self._database.clock.now(connection)
                     next_due, fresh = connection.execute(
                         "SELECT (SELECT min(due) FROM entries WHERE queue = :queue AND consumer = 0 AND due > 0),"
                         " EXISTS (SELECT 1 FROM entries WHERE queue = :queue AND consumer = 0 AND due = 0)",
@@ -63,7 +68,9 @@ class SQLiteConsumer(Consumer):
                     ready = fresh or (next_due is not None and next_due <= now)
                     if ready and self._ordered:
                         ready = self._choose(connection, 1)
-                if ready and (deliveries := self._claim(limit)):
+                if ready and (deliveries := self._database.write(lambda connection: self._claim(connection, limit))):
+                    # Due retries and fresh messages take turns, so that neither waits out the other's backlog.
+                    self._turns.reverse()
                     self._poll = _SHORTEST_POLL
                     return deliveries
                 wait = min(self._poll, deadline - time.monotonic())
@@ -79,15 +86,12 @@ class SQLiteConsumer(Consumer):
 
     def ack(self, deliveries: Sequence[Delivery]) -> None:
         if entries := [delivery.receipt for delivery in deliveries if delivery.receipt is not None]:
-            with self._database.writing() as connection:
-                settle(connection, entries)
+            self._database.write(lambda connection: settle(connection, entries))
 
     def release(self, deliveries: Sequence[Delivery]) -> None:
-        with self._database.writing() as connection:
-            connection.executemany(
-                "UPDATE entries SET consumer = 0 WHERE message = ? AND queue = ? AND consumer = ?",
-                [delivery.receipt for delivery in deliveries if delivery.receipt is not None],
-            )
+        entries = [delivery.receipt for delivery in deliveries if delivery.receipt is not None]
+        statement = "UPDATE entries SET consumer = 0 WHERE message = ? AND queue = ? AND consumer = ?"
+        self._database.write(lambda connection: connection.executemany(statement, entries))
 
     def wake(self) -> bool:
         self._woken = True
@@ -104,31 +108,28 @@ class SQLiteConsumer(Consumer):
         self._closed = True
         # With the lock gone, the next sweep by anybody finishes this if the file can't be written now.
         self._presence.end()
-        with contextlib.suppress(RedeliverError), self._database.writing() as connection:
-            _dismiss(connection, self._queue, self._id)
+        with contextlib.suppress(RedeliverError):
+            self._dismiss(self._id)
         self._on_close(self)
 
-    def _claim(self, limit: int) -> list[Delivery]:
+    def _claim(self, connection: sqlite3.Connection, limit: int) -> list[Delivery]:
+        if not connection.execute("SELECT 1 FROM consumers WHERE id = ?", (self._id,)).fetchone():
+            raise BrokerUnavailable(f"this consumer's lock file beside {self._database.path} was deleted")
         deliveries = []
         size = 0
-        with self._database.writing() as connection:
-            if not connection.execute("SELECT 1 FROM consumers WHERE id = ?", (self._id,)).fetchone():
-                raise BrokerUnavailable(f"this consumer's lock file beside {self._database.path} was deleted")
-            for message, count in self._choose(connection, limit):
-                row = connection.execute(f"SELECT {CONTENT} FROM messages WHERE id = ?", (message,)).fetchone()
-                if row is None:  # Deleted by hand.
-                    connection.execute("DELETE FROM entries WHERE message = ?", (message,))
-                    continue
-                deliveries.append(to_delivery(row[0], row[1], Entry(message, self._queue, self._id), count))
-                size += len(deliveries[-1].body)
-                if size > _BATCH_BYTES:
-                    break
-            connection.executemany(
-                "UPDATE entries SET consumer = ?, deliveries = deliveries + 1 WHERE message = ? AND queue = ?",
-                [(self._id, delivery.receipt.message, self._queue) for delivery in deliveries],
-            )
-        # Due retries and fresh messages take turns at going first, so that neither waits out the other's backlog.
-        self._turns.reverse()
+        for message, count in self._choose(connection, limit):
+            row = connection.execute(f"SELECT {CONTENT} FROM messages WHERE id = ?", (message,)).fetchone()
+            if row is None:  # Deleted by hand.
+                connection.execute("DELETE FROM entries WHERE message = ?", (message,))
+                continue
+            deliveries.append(to_delivery(row[0], row[1], Entry(message, self._queue, self._id), count))
+            size += len(deliveries[-1].body)
+            if size > _BATCH_BYTES:
+                break
+        connection.executemany(
+            "UPDATE entries SET consumer = ?, deliveries = deliveries + 1 WHERE message = ? AND queue = ?",
+            [(self._id, delivery.receipt.message, self._queue) for delivery in deliveries],
+        )
         return deliveries
 
     def _choose(self, connection: sqlite3.Connection, limit: int) -> list[tuple[int, int]]:
@@ -137,15 +138,16 @@ class SQLiteConsumer(Consumer):
             others = "SELECT key FROM entries WHERE queue = ? AND consumer > 0 AND consumer != ? AND key IS NOT NULL"
             taken = {key for (key,) in connection.execute(others, (self._queue, self._id))}
         chosen: list[tuple[int, int]] = []
+        now = self._database.clock.now(connection)
         for query in self._turns:
             room = limit - len(chosen)
-            values = {"queue": self._queue, "now": time.time(), "limit": room + (_LOOK_AHEAD if taken else 0)}
+            values = {"queue": self._queue, "now": now, "limit": room + (_LOOK_AHEAD if taken else 0)}
             rows = connection.execute(query, values).fetchall()
             chosen += [(message, count) for message, count, key in rows if key not in taken][:room]
         return chosen
 
     def _sweep(self) -> None:
-        """Give back what dead consumers held."""
+        """Give back what dead consumers held, and follow a step of the wall clock."""
         if time.monotonic() < self._next_sweep:
             return
         self._next_sweep = time.monotonic() + _SWEEP_INTERVAL
@@ -154,11 +156,17 @@ class SQLiteConsumer(Consumer):
                 "SELECT id FROM consumers WHERE queue = ? AND id != ?", (self._queue, self._id)
             ).fetchall()
             dead = [other for (other,) in others if has_died(self._database.path, other)]
+            clock_is_set = self._database.clock.is_set(connection)
         for other in dead:
-            with self._database.writing() as connection:
-                _dismiss(connection, self._queue, other)
+            clear_away(self._database.path, other)
+            self._dismiss(other)
+        if not clock_is_set:
+            self._database.write(self._database.clock.set)
 
+    def _dismiss(self, consumer: int) -> None:
+        def dismiss(connection: sqlite3.Connection) -> None:
+            held = (self._queue, consumer)
+            connection.execute("UPDATE entries SET consumer = 0 WHERE queue = ? AND consumer = ?", held)
+            connection.execute("DELETE FROM consumers WHERE id = ?", (consumer,))
 
-def _dismiss(connection: sqlite3.Connection, queue_id: int, consumer: int) -> None:
-    connection.execute("UPDATE entries SET consumer = 0 WHERE queue = ? AND consumer = ?", (queue_id, consumer))
-    connection.execute("DELETE FROM consumers WHERE id = ?", (consumer,))
+        self._database.write(dismiss)

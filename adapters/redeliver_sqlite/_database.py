@@ -1,4 +1,4 @@
-"""The file: its schema, its transactions and its errors."""
+"""The file: its schema, its transactions and its checkpoints."""
 
 from __future__ import annotations
 
@@ -8,10 +8,16 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
-from redeliver import BrokerUnavailable, ConfigurationError
+from redeliver import ConfigurationError
+from redeliver_sqlite._clock import Clock
+from redeliver_sqlite._errors import NoRoom, error_code, translate
+from redeliver_sqlite._space import LONGEST_LOG, Space
+
+_Result = TypeVar("_Result")
 
 APPLICATION_ID = int.from_bytes(b"rdlv")
 VERSION = 1
@@ -50,16 +56,6 @@ PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {VERSION}
 """
 
-_PERMANENT = {
-    sqlite3.SQLITE_NOTADB: "it is not a redeliver database; name another file",
-    sqlite3.SQLITE_CORRUPT: "restore it from a backup, or salvage it with the sqlite3 shell's .recover",
-    sqlite3.SQLITE_READONLY: "this user must be able to write to the file and to its directory",
-}
-
-
-def error_code(error: sqlite3.Error) -> int:
-    return getattr(error, "sqlite_errorcode", 0) & 0xFF
-
 
 class Database:
     """One connection that threads take turns on: SQLite has one writer anyway, and its own waiting is by sleeps."""
@@ -67,6 +63,8 @@ class Database:
     def __init__(self, path: Path, timeout: float) -> None:
         self.path = path
         self.lock = threading.RLock()
+        self.clock = Clock()
+        self.space = Space(path)
         self._timeout = timeout
         self._connection: sqlite3.Connection | None = None
         self._inode: int | None = None
@@ -78,36 +76,67 @@ class Database:
         with self.lock:
             try:
                 if self._connection is None:
-                    self._connection = self._open()
+                    self._connection = self._with_reserve(self._open)
                     self._inode = self._inode_now()
                 elif self._inode != self._inode_now():  # SQLite would go on writing where nobody can read.
                     raise ConfigurationError(f"{self.path} was deleted or replaced while in use; connect again")
                 yield self._connection
             except sqlite3.Error as error:
-                code = error_code(error)
-                if code in _PERMANENT:
-                    raise ConfigurationError(f"can't use {self.path} ({error}): {_PERMANENT[code]}") from error
-                if code == sqlite3.SQLITE_BUSY:
-                    raise BrokerUnavailable(
-                        f"another process kept {self.path} locked for {self._timeout:g} s; "
-                        "end its transaction, or raise the timeout setting"
-                    ) from error
-                raise BrokerUnavailable(f"can't use {self.path}: {error}") from error
+                raise translate(error, self.path, self._timeout) from error
 
-    @contextlib.contextmanager
-    def writing(self, *, sync: bool = False) -> Iterator[sqlite3.Connection]:
-        """A transaction. Without `sync` a power cut may undo it, which for a claim or an ack means a redelivery."""
-        with self.reading() as connection:
-            connection.execute("PRAGMA synchronous = FULL" if sync else "PRAGMA synchronous = NORMAL")
-            with connection:
-                self._when_free(connection, "BEGIN IMMEDIATE")
-                yield connection
+    def write(
+        self, change: Callable[[sqlite3.Connection], _Result], *, sync: bool = False, use_reserve: bool = True
+    ) -> _Result:
+        """Run `change` in a transaction, and once more if the disk was full.
+
+        Without `sync` a power cut may undo it, which for a claim or an ack means a redelivery.
+        """
+
+        def transaction() -> _Result:
+            with self.reading() as connection:
+                connection.execute("PRAGMA synchronous = FULL" if sync else "PRAGMA synchronous = NORMAL")
+                with connection:
+                    self._when_free(connection, "BEGIN IMMEDIATE")
+                    result = change(connection)
+                if self.space.needs_checkpoint():
+                    self._checkpoint(connection, wait=0)
+                return result
+
+        with self.lock:
+            return self._with_reserve(transaction) if use_reserve else transaction()
+
+    def is_closed(self) -> bool:
+        return self._connection is None
 
     def close(self) -> None:
         with self.lock:
             if self._connection is not None:
                 self._connection.close()
                 self._connection = None
+
+    def _with_reserve(self, action: Callable[[], _Result]) -> _Result:
+        with contextlib.suppress(NoRoom):
+            return action()
+        self.space.release()
+        if self._connection is not None:
+            with self.reading() as connection:
+                # Some builds overwrite what is deleted, and so an ack needs as much room as its message.
+                connection.execute("PRAGMA secure_delete = OFF")
+                self._checkpoint(connection, wait=self._timeout)
+        return action()
+
+    def _checkpoint(self, connection: sqlite3.Connection, *, wait: float) -> None:
+        """Copy the log into the file, so that the next write can start the log again. If this fails, nothing changes.
+
+        Before 3.51.3, a write during a checkpoint can make SQLite drop commits. No mode of checkpoint rules that out,
+        so another connection holds the write lock meanwhile.
+        """
+        with (
+            contextlib.suppress(sqlite3.Error),
+            contextlib.closing(sqlite3.connect(f"{self.path.as_uri()}?mode=rw", timeout=wait, uri=True)) as guard,
+        ):
+            guard.execute("BEGIN IMMEDIATE")
+            connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
     def _inode_now(self) -> int | None:
         try:
@@ -121,7 +150,8 @@ class Database:
             # Checked before the switch to WAL, which would change somebody else's file.
             empty = self._check(connection)
             self._when_free(connection, "PRAGMA journal_mode = WAL")
-            connection.execute(f"PRAGMA journal_size_limit = {16 * 2**20}")
+            connection.execute(f"PRAGMA journal_size_limit = {LONGEST_LOG}")
+            connection.execute("PRAGMA wal_autocheckpoint = 0")
             connection.execute("PRAGMA fullfsync = ON")  # On macOS a plain fsync stops at the drive's cache.
             if empty:
                 with connection:
@@ -129,8 +159,10 @@ class Database:
                     if self._check(connection):
                         for statement in _SCHEMA.split(";"):
                             connection.execute(statement)
-        except BaseException:
+        except BaseException as error:
             connection.close()
+            if isinstance(error, sqlite3.Error):
+                raise translate(error, self.path, self._timeout) from error
             raise
         return connection
 

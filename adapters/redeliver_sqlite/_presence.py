@@ -12,7 +12,7 @@ import sqlite3
 import weakref
 from pathlib import Path
 
-from redeliver_sqlite._database import error_code
+from redeliver_sqlite._errors import error_code
 
 
 class Presence:
@@ -33,15 +33,18 @@ class Presence:
 
 
 def has_died(database: Path, consumer: int) -> bool:
-    """Whether the consumer is gone. If so, its lock file is cleared away."""
     path = _lock_file(database, consumer)
     try:
         with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", timeout=0, uri=True)) as probe:
             probe.execute("PRAGMA user_version")
     except sqlite3.Error as error:
         return error_code(error) == sqlite3.SQLITE_CANTOPEN and not os.path.exists(path)
-    _remove(path)
     return True
+
+
+def clear_away(database: Path, consumer: int) -> None:
+    """Delete the lock file of a consumer that has died."""
+    _remove(_lock_file(database, consumer))
 
 
 def _lock_file(database: Path, consumer: int) -> Path:

@@ -35,6 +35,7 @@ def test_three_slashes_are_relative_and_four_absolute(tmp_path, monkeypatch):
         ("sqlite:///:memory:", "memory://"),
         ("sqlite:///missing/name.db", "does not exist"),
         ("sqlite:///.", "is a directory"),
+        ("sqlite:///name.db?create=false", "check the path"),
         ("sqlite:///name.db?timeot=1", "timeot"),
         ("sqlite:///name.db?timeout=soon", "number of seconds"),
     ],
