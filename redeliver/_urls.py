@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 import re
+from urllib.parse import unquote
 
 from redeliver._errors import ConfigurationError
 
-_SECRET_PARAMETER = r"(?i)([?&;][\w.-]{0,40}(?:pass|token|secret|key|credential|auth)[\w.-]{0,40}=).*"
+SECRET_NAME = r"[\w.-]{0,40}(?:pass|token|secret|key|credential|auth|jaas|kwargs|options)[\w.-]{0,40}"
+HOST = r"(?:\[([0-9A-Fa-f:.]{2,45}(?:%25[\w.-]{1,40})?)\]|([\w.-]{0,253}))(?::([0-9]{0,5}))?"
+
+_SECRET_PARAMETER = rf"(?is)([?&;]{SECRET_NAME}=).*"
+_URL_PARAMETER = r"(?is)([?&][\w.-]{0,40}url=)(.*)"
+# Settings whose values often hold an "@".
+_PARAMETER_WITH_AT = r"(?i)[?&][\w.-]{0,40}(?:user|name|url|id|file|path|certs|location)=[^&]*$"
 
 
 def scheme_of(url: object) -> str:
@@ -17,17 +24,72 @@ def scheme_of(url: object) -> str:
     return match[1].lower()
 
 
+def alternatives(url: str) -> list[str]:
+    """The URLs in kombu's `scheme://a;scheme://b`."""
+    return re.split(r";\s?(?=[A-Za-z][A-Za-z0-9+.-]{0,40}://)", url)
+
+
+def has_hosts(text: str) -> bool:
+    """Whether this, after any credentials, is a list of hosts and perhaps a path."""
+    hosts = text.rpartition("@")[2].partition("/")[0]
+    return all(re.fullmatch(HOST, host) for host in re.split("[,;]", hosts))
+
+
+def find_query(rest: str) -> int | None:
+    """Where the query starts in what follows `://`. People leave "?" in passwords unescaped, so not any will do."""
+    for mark in list(re.finditer(r"\?(?=[\w.%-]{1,100}=)", rest))[:20]:
+        if has_hosts(rest[: mark.start()]):
+            return mark.start()
+    position = rest.find("?", rest.rfind("@") + 1)
+    return None if position < 0 else position
+
+
 def hide_password(url: str) -> str:
     """The URL as it may appear in a log or an error. It errs on the side of hiding too much."""
+    url = re.sub(r"(?<=[?&])[\w.%-]{1,200}(?==)", _plain_name, url)
+    parts = alternatives(url)
+    shown = []
+    # A ";" may be part of a password or of a setting's value, too.
+    while len(parts) > 1 and "?" not in parts[0] and has_hosts(parts[0].partition("://")[2]):
+        shown.append(_hide_in_one(parts.pop(0)))
+    return ";".join([*shown, _hide_in_one(";".join(parts))])
+
+
+def _plain_name(match: re.Match[str]) -> str:
+    """A setting's name may be percent-encoded too."""
+    name = unquote(match[0])
+    return name if re.fullmatch(r"[\w.-]+", name) else match[0]
+
+
+def _hide_in_one(url: str) -> str:
     scheme, separator, rest = url.partition("://")
     if not separator:
         scheme, rest = "", url
-    secret = re.search(_SECRET_PARAMETER, rest, re.DOTALL)
-    # The last "@" ends the credentials, because people leave "@", "/", "?" and "#" in passwords unescaped.
-    credentials, at, address = rest.rpartition("@")
-    if at and secret and secret.start() < len(credentials):
+    start = find_query(rest)
+    if start is not None and ";" not in rest[start:] and _has_at_in_a_setting(rest[start:]):
+        return scheme + separator + _hide_login(rest[:start]) + _hide_parameters(rest[start:])
+    secret = re.search(_SECRET_PARAMETER, rest)
+    if secret and secret.start() < rest.rfind("@"):
         return f"{scheme}{separator}***"
+    return scheme + separator + _hide_parameters(_hide_login(rest))
+
+
+def _has_at_in_a_setting(query: str) -> bool:
+    return bool(re.search(_PARAMETER_WITH_AT, query.rpartition("@")[0][-2000:]))
+
+
+def _hide_login(text: str) -> str:
+    # The last "@" ends the credentials, because people leave "@", "/", "?" and "#" in passwords unescaped.
+    credentials, at, address = text.rpartition("@")
     if at:
         user, colon, _ = credentials.partition(":")
         credentials = f"{user}:***" if colon else "***"
-    return scheme + separator + credentials + at + re.sub(_SECRET_PARAMETER, r"\1***", address, flags=re.DOTALL)
+    return credentials + at + address
+
+
+def _hide_parameters(text: str) -> str:
+    def hide_url(match: re.Match[str]) -> str:
+        value = unquote(match[2])
+        return f"{match[1]}***" if "@" in value or re.search(_SECRET_PARAMETER, value) else match[0]
+
+    return re.sub(_SECRET_PARAMETER, r"\1***", re.sub(_URL_PARAMETER, hide_url, text))

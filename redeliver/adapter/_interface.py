@@ -88,6 +88,14 @@ class Adapter(abc.ABC):
         """Compare the broker's settings for a route with what production needs. It changes nothing."""
         return ()
 
+    def usable_after_fork(self) -> bool:
+        """Asked in a forked child, and the only call that an inherited adapter gets. It must take no inherited lock.
+
+        With False the child connects again, with the same URL and settings. Return True only if the adapter holds no
+        connection and no thread. Raise `ConfigurationError`, with the cure, if a child can't connect at all.
+        """
+        return False
+
     def close(self) -> None:  # noqa: B027
         """Drop all connections. Its consumers are closed by then."""
 
@@ -151,8 +159,8 @@ class Browser(abc.ABC):
         """
 
     @abc.abstractmethod
-    def remove(self, letters: Sequence[Delivery]) -> None:
-        """Delete these letters of the latest batch."""
+    def remove(self, letters: Sequence[Delivery]) -> int | None:
+        """Delete these letters of the latest batch. If another pass took some first, return how many this one took."""
 
     @abc.abstractmethod
     def close(self) -> None:
