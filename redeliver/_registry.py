@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from importlib.metadata import entry_points
 from typing import TYPE_CHECKING
 
 from redeliver._errors import ConfigurationError
@@ -14,7 +15,8 @@ if TYPE_CHECKING:
 _GROUP = "redeliver.adapters"
 _DISTRIBUTION = "redeliver-mq"
 _EXTRAS = {"pulsar": "pulsar", "stomp": "activemq", "amqp": "kombu", "amqps": "kombu", "pyamqp": "kombu"}
-_EXTRAS |= {"redis": "redis", "rediss": "redis", "sqs": "sqs"}
+_EXTRAS |= dict.fromkeys(("redis", "rediss", "sentinel", "valkey", "valkeys"), "redis")
+_EXTRAS |= {"sqs": "sqs", "kafka": "kafka"}
 
 _registered: dict[str, Callable[..., Adapter]] = {}
 
@@ -32,15 +34,15 @@ def find_adapter(scheme: str) -> Callable[..., Adapter]:
 
 
 def _load(scheme: str) -> Callable[..., Adapter]:
-    from importlib.metadata import entry_points
-
     installed = entry_points(group=_GROUP)
     if scheme not in installed.names:
         known = ", ".join(sorted({*installed.names, *_registered}))
         unknown = f"no adapter handles {scheme}:// URLs; use one of {known}, or install an adapter"
         raise ConfigurationError(refusal(scheme) or unknown)
+    # Somebody else's adapter wins, so that it keeps its scheme when a later release of ours adds that broker.
+    chosen = min(installed.select(name=scheme), key=lambda entry: getattr(entry.dist, "name", "") == _DISTRIBUTION)
     try:
-        adapter: Callable[..., Adapter] = installed[scheme].load()
+        adapter: Callable[..., Adapter] = chosen.load()
     except ImportError as error:
         raise missing_client(scheme, error) from error
     return adapter

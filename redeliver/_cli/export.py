@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import enum
-from typing import Annotated
+from collections.abc import Sequence
+from importlib.metadata import entry_points
+from typing import Annotated, Protocol
 
 import typer
 
@@ -13,11 +15,12 @@ from redeliver._errors import ConfigurationError
 from redeliver._policy import RedeliveryPolicy
 
 
-class Target(enum.StrEnum):
-    ACTIVEMQ = "activemq"
-    ACTIVEMQ_JMS = "activemq-jms"
-    ARTEMIS = "artemis"
-    PULSAR_JAVA = "pulsar-java"
+class _Target(Protocol):
+    """What an entry point in the group `redeliver.exports` names. It returns the settings, and notes for the user."""
+
+    def __call__(
+        self, policy: RedeliveryPolicy, *, source: str | None, subscription: str | None, retry_in: str | None
+    ) -> tuple[str, Sequence[str]]: ...
 
 
 class RetryIn(enum.StrEnum):
@@ -26,7 +29,7 @@ class RetryIn(enum.StrEnum):
 
 
 def export(
-    target: Annotated[Target, typer.Argument(metavar="TARGET", help="activemq, activemq-jms, artemis or pulsar-java.")],
+    target: Annotated[str, typer.Argument(metavar="TARGET", help="activemq, activemq-jms, artemis or pulsar-java.")],
     policy: PolicyOption = None,
     source: Annotated[
         str | None, typer.Option(metavar="NAME", help="The queue or topic. Only activemq-jms does without.")
@@ -45,34 +48,26 @@ def export(
     a JMS connection URL), artemis (address settings) and pulsar-java (a dead-letter policy and delay levels).
     A field that the target can't express is refused. Notes go to standard error.
     """
-    text, notes = _render(target, load_policy(policy, policy_name), source, subscription, retry_in)
+    text, notes = _find_target(target)(
+        load_policy(policy, policy_name),
+        source=source,
+        subscription=subscription,
+        retry_in=None if retry_in is None else retry_in.value,
+    )
     if as_json:
-        print_json({"target": target.value, "text": text, "notes": notes})
+        print_json({"target": target, "text": text, "notes": list(notes)})
         return
     write(text.rstrip("\n") + "\n", flush=True)
     for note in notes:
         warn(note, "note", "cyan")
 
 
-def _render(
-    target: Target, policy: RedeliveryPolicy, source: str | None, subscription: str | None, retry_in: RetryIn | None
-) -> tuple[str, tuple[str, ...]]:
-    from redeliver_activemq.export import artemis_xml, classic_xml, jms_options
-
-    if target is Target.ACTIVEMQ_JMS:
-        made = jms_options(policy, retry_in="broker" if retry_in is RetryIn.BROKER else "client")
-    elif source is None:
-        raise ConfigurationError(f"the target {target} needs the queue or topic; pass --source NAME")
-    elif target is Target.ACTIVEMQ:
-        made = classic_xml(
-            policy, source, subscription=subscription, retry_in="client" if retry_in is RetryIn.CLIENT else "broker"
-        )
-    elif retry_in is not None:
-        raise ConfigurationError(f"--retry-in is for activemq and activemq-jms; leave it out for {target}")
-    elif target is Target.ARTEMIS:
-        made = artemis_xml(policy, source, subscription=subscription)
-    else:
-        from redeliver_pulsar import export_java
-
-        return export_java(policy, source, subscription=subscription), ()
-    return made.text, made.notes
+def _find_target(name: str) -> _Target:
+    installed = entry_points(group="redeliver.exports")
+    if name not in installed.names:
+        raise ConfigurationError(f"there is no target {name!r}; use one of {', '.join(sorted(installed.names))}")
+    try:
+        target: _Target = installed[name].load()
+    except ImportError as error:
+        raise ConfigurationError(f"the target {name} needs a package that is missing ({error}); install it") from error
+    return target

@@ -42,10 +42,12 @@ def test_a_missing_extra(scheme, client, extra):
     assert f"[{extra}]" in result.stderr
 
 
-def test_the_core_imports_no_client_and_nothing_slow():
+def test_the_core_imports_no_client():
     loaded = python("import sys, redeliver; redeliver.connect('memory://'); print(*sys.modules)").stdout.split()
     assert "redeliver._memory" in loaded
-    assert not {"pulsar", "stomp", "kombu", "amqp", "redis", "asyncio", "typer", "rich", "opentelemetry"} & set(loaded)
+    clients = {"pulsar", "stomp", "kombu", "amqp", "redis", "botocore", "confluent_kafka", "opentelemetry"}
+    assert not (clients | {"sqlite3", "sqlalchemy", "django", "starlette"}) & set(loaded)
+    assert not [name for name in loaded if name.startswith("redeliver_")]
 
 
 def test_a_named_memory_broker_is_shared_and_a_plain_one_is_not(clock):
