@@ -19,7 +19,7 @@ RESERVE = 2048
 
 _BATCH_COUNT, _BATCH_BYTES = 500, 8 * 2**20
 _MOST_HEADERS, _DEEPEST = 500, 16
-_UNTRACED: contextlib.AbstractContextManager[dict[str, str]] = contextlib.nullcontext({})
+UNTRACED: contextlib.AbstractContextManager[dict[str, str]] = contextlib.nullcontext({})
 
 
 def check_text(name: str, value: object, most: int = 255, *, empty: bool = False) -> str:
@@ -104,6 +104,14 @@ def _check_depth(name: str, value: object) -> None:
     raise ConfigurationError(f"header {name!r} nests more than {_DEEPEST} levels deep; put it in the body")
 
 
+def stamp(
+    message: Outgoing, trace_headers: Mapping[str, str], delay: float, now: float, capabilities: Capabilities
+) -> None:
+    """Add what depends on the moment of sending."""
+    message.headers.update(trace_headers)
+    _wire.set_delay(message, delay, now, capabilities.longest_delay if capabilities.delays else 0.0)
+
+
 def send_all(
     adapter: Adapter,
     clock: Clock,
@@ -114,14 +122,12 @@ def send_all(
 ) -> list[str]:
     confirmed: list[str] = []
     capabilities = adapter.capabilities
-    longest = capabilities.longest_delay if capabilities.delays else 0.0
     try:
         for batch in _batches(messages):
-            with _UNTRACED if telemetry is None else telemetry.sending(destination, len(batch)) as trace_headers:
+            with UNTRACED if telemetry is None else telemetry.sending(destination, len(batch)) as trace_headers:
                 now = clock.time()
                 for message in batch:
-                    message.headers.update(trace_headers)
-                    _wire.set_delay(message, delay, now, longest)
+                    stamp(message, trace_headers, delay, now, capabilities)
                 results = adapter.send(destination, batch)
                 confirmed += [message.id for message, error in zip(batch, results, strict=True) if error is None]
                 if errors := [error for error in results if error is not None]:
