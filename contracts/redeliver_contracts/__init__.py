@@ -4,5 +4,6 @@ Subclass `AdapterContract` in a test module, give it a `broker_url` fixture, and
 """
 
 from redeliver_contracts._cases import AdapterContract, RetryCycleContract
+from redeliver_contracts._proxy import Proxy
 
-__all__ = ["AdapterContract", "RetryCycleContract"]
+__all__ = ["AdapterContract", "Proxy", "RetryCycleContract"]
