@@ -1,6 +1,7 @@
 """Kill workers and brokers and break connections, then account for every message."""
 
 import argparse
+import contextlib
 import shutil
 import sys
 import tempfile
@@ -9,48 +10,85 @@ from pathlib import Path
 
 import testbed
 
-from . import faults, soak
+from . import faults, poison, rolling, soak
 from .ledger import Verdict
-from .rig import Stuck
+from .rig import Stuck, Target
 
-_DEFAULT = ("pulsar", "activemq", "rabbitmq", "redis")
+_DEFAULT = ("pulsar", "activemq", "rabbitmq", "redis", "kafka")
 
 
-def _show(verdict: Verdict) -> None:
+def _line(name: str, value: object) -> None:
+    print(f"  {name:24}{value}")
+
+
+def _show(verdict: Verdict, stuck: str | None = None) -> None:
     for name, value in vars(verdict).items():
         shown = f"{len(value):,} {value[:10] or ''}" if isinstance(value, list) else f"{value:,}"
-        print(f"  {name.replace('_', ' '):24}{shown}")
+        _line(name.replace("_", " "), shown)
+    if stuck:
+        _line("stuck", f"{stuck} (so `lost` includes what the broker still holds)")
 
 
-def _chaos(server: testbed.Server, folder: Path, options: argparse.Namespace) -> bool:
-    outcome = faults.run(server, folder, messages=options.size or 20_000, faults=faults.FULL, seed=options.seed)
-    print(f"  {'faults':24}{', '.join(f'{outcome.struck[name]} {name}' for name in faults.FAULTS)}")
-    print(f"  {'least work at a fault':24}{outcome.least_work:,}")
-    print(f"  {'published again':24}{outcome.resent:,}")
-    _show(outcome.verdict)
-    if outcome.stuck:
-        print(f"  stuck: {outcome.stuck}")
+def _faults(target: Target, folder: Path, size: int, seed: int) -> bool:
+    outcome = faults.run(target, folder, messages=size, faults=faults.full(target), seed=seed)
+    _line("faults", ", ".join(f"{count} {name}" for name, count in sorted(outcome.struck.items())))
+    if outcome.failovers:
+        _line("failovers", ", ".join(f"{seconds:.1f} s" for seconds in outcome.failovers))
+    _line("least work at a fault", f"{outcome.least_work:,}")
+    _line("published again", f"{outcome.resent:,}")
+    _show(outcome.verdict, outcome.stuck)
     return outcome.passed
 
 
-def _soak(server: testbed.Server, folder: Path, options: argparse.Namespace) -> bool:
-    outcome = soak.run(server, folder, deliveries=options.size or 200_000, reconnects=50)
+def _rolling(target: Target, folder: Path, size: int, seed: int) -> bool:
+    outcome = rolling.run(target, folder, messages=size)
+    _line("stops", outcome.stops)
+    _show(outcome.verdict, outcome.stuck)
+    return outcome.passed
+
+
+def _poison(target: Target, folder: Path, size: int, seed: int) -> bool:
+    outcome = poison.run(target, folder, messages=size)
+    _line("behind", f"{outcome.behind:,}")
+    _show(outcome.verdict, outcome.stuck)
+    return outcome.passed
+
+
+def _soak(target: Target, folder: Path, size: int, seed: int) -> bool:
+    if not isinstance(target, testbed.Server):
+        raise Stuck("--soak cuts connections at a proxy, so it needs a single server")
+    outcome = soak.run(target, folder, deliveries=size, reconnects=50)
     _show(outcome.verdict)
     for when, usage in (("before", outcome.before), ("after", outcome.after)):
-        print(
-            f"  {when:24}{usage.deliveries:,} deliveries, {usage.connections} connections opened: "
-            f"{usage.rss / 2**20:.1f} MiB, {usage.threads} threads, {usage.descriptors} descriptors"
+        _line(
+            when,
+            f"{usage.deliveries:,} deliveries, {usage.connections} connections opened: "
+            f"{usage.rss / 2**20:.1f} MiB, {usage.threads} threads, {usage.descriptors} descriptors",
         )
     return outcome.passed
 
 
+# Each with its usual size, and the least at which work remains at every fault or stop.
+_MODES = {
+    "faults": (_faults, 20_000, 2_000),
+    "rolling": (_rolling, 1_000, 300),
+    "poison": (_poison, 3_000, 300),
+    "soak": (_soak, 200_000, 2_000),
+}
+
+
 def _passes(name: str, options: argparse.Namespace) -> bool:
     print(name, flush=True)
+    run, usual_size, _ = _MODES[options.mode]
     folder = Path(tempfile.mkdtemp(prefix=f"chaos-{name}-"))
     began = time.monotonic()
     try:
-        with testbed.start(name, full_jit=options.soak) as server:
-            passed = (_soak if options.soak else _chaos)(server, folder, options)
+        with contextlib.ExitStack() as stack:
+            target: Target = None
+            if name != "sqlite":
+                target = testbed.start(name, full_jit=options.mode == "soak")
+                stack.callback(target.stop)
+            passed = run(target, folder, options.size or usual_size, options.seed)
     except (Stuck, testbed.BrokerUnavailable) as error:
         print(f"  {error}")
         passed = False
@@ -62,17 +100,27 @@ def _passes(name: str, options: argparse.Namespace) -> bool:
 
 
 def main() -> int:
-    known = [name for name in testbed.NAMES if name != "sqs"]  # moto has no disk to recover from
+    known = ["sqlite", *(name for name in testbed.NAMES if testbed.chaos_settings(name) is not None)]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.chaos", description=__doc__)
-    parser.add_argument("brokers", nargs="*", metavar="BROKER", help=f"default: {' '.join(_DEFAULT)}")
-    parser.add_argument("--soak", action="store_true", help="check one worker for leaks instead")
-    parser.add_argument("--size", type=int, help="messages (20,000), or with --soak deliveries (200,000)")
+    parser.add_argument(
+        "brokers", nargs="*", metavar="BROKER", help=f"of {', '.join(known)} (default: {' '.join(_DEFAULT)})"
+    )
+    modes = parser.add_mutually_exclusive_group()
+    for mode, text in (
+        ("rolling", "restart the workers cleanly instead"),
+        ("poison", "send a steady flow with poison through a breaker instead"),
+        ("soak", "check one worker for leaks instead"),
+    ):
+        modes.add_argument(f"--{mode}", dest="mode", action="store_const", const=mode, help=text)
+    parser.set_defaults(mode="faults")
+    parser.add_argument("--size", type=int, help="messages, or with --soak deliveries")
     parser.add_argument("--seed", type=int, default=0, help="decides the order of the faults")
     options = parser.parse_args()
     if set(options.brokers) - set(known):
         parser.error(f"choose brokers from {', '.join(known)}")
-    if options.size is not None and not 2_000 <= options.size <= 5_000_000:
-        parser.error("--size must be from 2,000, so that work remains at each fault, to 5,000,000")
+    least = _MODES[options.mode][2]
+    if options.size is not None and not least <= options.size <= 5_000_000:
+        parser.error(f"--size must be from {least:,}, so that work remains at each fault, to 5,000,000")
     results = [_passes(name, options) for name in options.brokers or _DEFAULT]
     return 0 if all(results) else 1
 

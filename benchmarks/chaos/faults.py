@@ -9,15 +9,39 @@ from pathlib import Path
 
 import testbed
 
+from . import workload
 from .ledger import Verdict
-from .rig import LEASE, Rig, Stuck, assembled
+from .rig import LEASE, Rig, Stuck, Target, assembled
+from .worker import Crew
+
+_WHILE_DOWN = 50
 
 
 def _kill_worker(rig: Rig) -> None:
-    # The one that last ran a handler is sure to be at work.
-    latest = rig.ledger.latest_worker
-    rig.kill_worker(latest if latest in rig.workers else next(iter(rig.workers)))
+    rig.kill_worker(rig.busy_worker)
     rig.start_worker()
+
+
+def _join(rig: Rig) -> None:
+    rig.start_worker()
+
+
+def _leave(rig: Rig) -> None:
+    leaving = rig.busy_worker
+    if len(rig.workers) == 1:
+        rig.start_worker()
+    rig.stop_worker(leaving)
+    rig.await_stops()
+
+
+def _kill_leader(rig: Rig) -> None:
+    rig.cluster.leader(workload.SOURCE).kill()
+
+
+def _kill_workers_node(rig: Rig) -> None:
+    worker = rig.busy_worker
+    rig.cluster.node_of(worker).kill()
+    rig.cluster.node_of(worker)  # raises unless this worker moves; its peers could hide that it did not
 
 
 def _kill_broker(rig: Rig) -> None:
@@ -49,8 +73,21 @@ FAULTS: dict[str, Callable[[Rig], None]] = {
     "cuts": cut,
     "black holes": _black_hole,
     "lost replies": _lose_replies,
+    "leader kills": _kill_leader,
+    "node kills": _kill_workers_node,
+    "joins": _join,
+    "leaves": _leave,
 }
-FULL = {"worker kills": 20, "broker kills": 3, "cuts": 4, "black holes": 2, "lost replies": 3}
+_FAILOVERS = ("leader kills", "node kills")
+
+
+def full(target: Target) -> dict[str, int]:
+    """The faults of a whole run."""
+    if isinstance(target, testbed.Cluster):
+        return {"leader kills": 2, "node kills": 2, "worker kills": 6, "joins": 3, "leaves": 3}
+    if isinstance(target, testbed.Server):
+        return {"worker kills": 20, "broker kills": 3, "cuts": 4, "black holes": 2, "lost replies": 3}
+    return {"worker kills": 20, "joins": 3, "leaves": 3}
 
 
 @dataclass(frozen=True)
@@ -61,27 +98,41 @@ class Outcome:
     """The fewest messages that were short of their last attempt when a fault struck."""
     resent: int
     stuck: str | None
+    failovers: list[float]
+    """Seconds from each kill of a node until messages published after it had reached a handler."""
 
     @property
     def passed(self) -> bool:
         return self.verdict.passed and self.stuck is None and self.least_work > 0
 
 
-def run(server: testbed.Server, folder: Path, *, messages: int, faults: Mapping[str, int], seed: int = 0) -> Outcome:
+def _go_on_without_the_node(rig: Rig) -> None:
+    numbers = rig.publish(_WHILE_DOWN)
+    rig.wait(lambda: not rig.unseen(numbers), "the workers to go on while a node is down")
+
+
+def run(server: Target, folder: Path, *, messages: int, faults: Mapping[str, int], seed: int = 0) -> Outcome:
     """Run on a broker that has not seen a run before. The ledger and the workers' log are left in `folder`."""
     plan = list(Counter(faults).elements())
     random.Random(seed).shuffle(plan)
     struck: Counter[str] = Counter()
     least_work, stuck = messages, None
-    with assembled(server, folder, workers=3, handler_seconds=0.01) as rig:
+    failovers: list[float] = []
+    with assembled(server, folder, Crew()) as rig:
         try:
             for step, fault in enumerate(plan, 1):
                 target = messages * step // len(plan)
-                with rig.under_load(target - rig.published):
+                reserved = _WHILE_DOWN if fault in _FAILOVERS else 0
+                with rig.under_load(target - rig.published - reserved):
                     least_work = min(least_work, rig.work_left())
+                    began = time.monotonic()
                     FAULTS[fault](rig)
                     struck[fault] += 1
+                if reserved:
+                    _go_on_without_the_node(rig)
+                    failovers.append(time.monotonic() - began)
+                    rig.cluster.recover()
             rig.drain()
-        except Stuck as error:
+        except (Stuck, testbed.BrokerUnavailable) as error:
             stuck = str(error)
-        return Outcome(rig.verdict(), struck, least_work, rig.resent, stuck)
+        return Outcome(rig.verdict(), struck, least_work, rig.resent, stuck, failovers)

@@ -1,31 +1,30 @@
-"""A broker, a proxy in front of it, worker processes behind that, a publisher and the ledger."""
+"""A broker, worker processes, a publisher and the ledger. A single server has a proxy before its workers."""
 
 import json
+import math
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from urllib.parse import urlsplit
 
 import redeliver
 import testbed
 
 from . import workload
 from .ledger import Ledger, Verdict
-from .worker import POLICY
+from .worker import POLICY, Crew
 
-# Shorter than the defaults, so that a black hole outlasts them and a killed worker's messages return soon.
 LEASE = 4
-SETTINGS: dict[str, dict[str, Any]] = {
-    "pulsar": {"send_timeout_seconds": LEASE},
-    "stomp": {"heartbeat": LEASE, "timeout": 2 * LEASE},
-    "amqp": {"heartbeat": LEASE // 2, "confirm_timeout": LEASE},
-    "redis": {"lease": LEASE},
-}
+"""With the testbed's chaos settings, a client notices a fault in about this many seconds."""
 _PATIENCE = 120
+
+Target = testbed.Server | testbed.Cluster | None
+"""None stands for a SQLite file in the run's folder."""
 
 
 class Stuck(Exception):
@@ -33,22 +32,49 @@ class Stuck(Exception):
 
 
 class Rig:
-    def __init__(self, url: str, proxy: testbed.Proxy, server: testbed.Server, folder: Path, pause: float) -> None:
-        self.server = server
-        self.proxy = proxy
+    def __init__(self, target: Target, proxy: testbed.Proxy | None, folder: Path, crew: Crew) -> None:
+        self._target = target
+        self._proxy = proxy
         self.ledger = Ledger(folder / "ledger")
         self.workers: dict[int, subprocess.Popen[bytes]] = {}
+        self._leaving: list[subprocess.Popen[bytes]] = []
         self.published = 0
         self.resent = 0
         """Messages published again for want of a confirm, each of which may be a duplicate."""
         self._confirmed: list[int] = []
         self._folder = folder
-        settings = SETTINGS[url.partition(":")[0]]
-        self._arguments = [proxy.url, json.dumps(settings), str(folder), str(pause)]
+        url = target.url if target else f"sqlite:///{folder / 'broker.db'}"
+        settings = (target and testbed.chaos_settings(target.name)) or {}
+        self._arguments = [proxy.url if proxy else url, json.dumps(settings), str(folder), json.dumps(asdict(crew))]
         self._broker = redeliver.connect(url, **settings)
         self._broker.declare(workload.SOURCE, policy=POLICY)
 
+    @property
+    def server(self) -> testbed.Server | testbed.Cluster:
+        if self._target is None:
+            raise Stuck("this fault needs a server")
+        return self._target
+
+    @property
+    def cluster(self) -> testbed.Cluster:
+        if not isinstance(self._target, testbed.Cluster):
+            raise Stuck("this fault needs a cluster")
+        return self._target
+
+    @property
+    def proxy(self) -> testbed.Proxy:
+        if self._proxy is None:
+            raise Stuck("this fault needs a single server, because only that has a proxy")
+        return self._proxy
+
+    @property
+    def busy_worker(self) -> int:
+        """The one that last ran a handler, which is sure to be at work."""
+        latest = self.ledger.latest_worker
+        return latest if latest in self.workers else next(iter(self.workers))
+
     def close(self) -> None:
+        self.workers |= {worker.pid: worker for worker in self._leaving}
         for pid in list(self.workers):
             self.kill_worker(pid)
         self._broker.close()
@@ -75,6 +101,27 @@ class Rig:
         with self.workers.pop(pid) as worker:
             worker.kill()
 
+    def stop_worker(self, pid: int) -> None:
+        """Ask it to stop, as a deploy does. `await_stops` sees that it did."""
+        self._leaving.append(self.workers.pop(pid))
+        self._leaving[-1].terminate()
+
+    def await_stops(self) -> None:
+        self.wait(lambda: all(worker.poll() is not None for worker in self._leaving), "workers to stop")
+        while self._leaving:
+            with self._leaving.pop() as worker:
+                if worker.returncode:
+                    raise Stuck(f"a worker that was asked to stop exited with status {worker.returncode}")
+
+    def publish(self, count: int) -> range:
+        numbers = range(self.published, self.published + count)
+        self._publish(numbers)
+        return numbers
+
+    def unseen(self, numbers: Iterable[int]) -> list[int]:
+        """Those that have not reached a handler."""
+        return [number for number in numbers if (number, 1) not in self.ledger.calls]
+
     @contextmanager
     def under_load(self, count: int) -> Iterator[None]:
         """Publish `count` more messages, and enter the block once the workers are a quarter of the way through."""
@@ -86,10 +133,10 @@ class Rig:
             def busy() -> bool:
                 if publishing.done():
                     publishing.result()
-                unseen[:] = [number for number in unseen if (number, 1) not in self.ledger.calls]
+                unseen[:] = self.unseen(unseen)
                 return len(unseen) <= count * 3 // 4
 
-            self._wait(busy, "new messages to reach a handler")
+            self.wait(busy, "new messages to reach a handler")
             yield
             publishing.result()
 
@@ -115,47 +162,62 @@ class Rig:
                 time.sleep(0.5)
         self.published = numbers.stop
 
-    def _wait(self, condition: Callable[[], bool], what: str, poll: float = 0.01) -> None:
-        deadline = time.monotonic() + _PATIENCE
+    def wait(self, condition: Callable[[], bool], what: str, poll: float = 0.01) -> None:
+        """Only a new attempt is progress: a breaker's probes repeat old ones for ever."""
+        deadline, attempts = time.monotonic() + _PATIENCE, len(self.ledger.calls)
         while True:
-            if self.ledger.update():
-                deadline = time.monotonic() + _PATIENCE
+            self.ledger.update()
+            if len(self.ledger.calls) > attempts:
+                deadline, attempts = time.monotonic() + _PATIENCE, len(self.ledger.calls)
             for worker in self.workers.values():
                 if worker.poll() is not None:
                     raise Stuck(f"a worker exited by itself, with status {worker.returncode}")
             if condition():
                 return
             if time.monotonic() > deadline:
-                raise Stuck(f"no handler ran for {_PATIENCE} s while waiting for {what}")
+                raise Stuck(f"no new attempt began for {_PATIENCE} s while waiting for {what}")
             time.sleep(poll)
 
-    def drain(self) -> None:
-        """Wait until every message has had its last attempt, and for duplicates that are still under way."""
-        self._wait(lambda: len(self.ledger.finished) >= self.published, "the last attempts", poll=0.1)
-        while True:
-            time.sleep(LEASE + 1)
-            if not self.ledger.update():
-                return
+    def drain(self, seconds: float = math.inf) -> None:
+        """Wait until every message is handled or dead-lettered, and for duplicates that are still under way."""
+        deadline = time.monotonic() + seconds
+        calls, quiet_since = 0, time.monotonic()
+
+        def settled() -> bool:
+            nonlocal calls, quiet_since
+            now = time.monotonic()
+            if now > deadline:
+                raise Stuck(f"messages were still unfinished {seconds:g} s after the last was published")
+            if self.ledger.calls.total() > calls:
+                calls, quiet_since = self.ledger.calls.total(), now
+            if now < quiet_since + LEASE + 1:
+                return False
+            quiet_since = now
+            with suppress(redeliver.BrokerUnavailable):
+                return not self.verdict().lost
+            return False
+
+        self.wait(settled, "the last attempts and dead letters", poll=0.1)
 
     def verdict(self) -> Verdict:
-        """Judge, giving dead letters that are still unconfirmed some time to arrive."""
+        return self.ledger.judge(self.published, self._broker.dead_letters(workload.SOURCE, policy=POLICY))
 
-        def judge() -> Verdict:
-            return self.ledger.judge(self.published, self._broker.dead_letters(workload.SOURCE, policy=POLICY))
 
-        verdict = judge()
-        if verdict.lost and len(self.ledger.finished) >= self.published:
-            with suppress(Stuck):
-                self._wait(lambda: not judge().lost, "the last dead letters", poll=2)
-            verdict = judge()
-        return verdict
+def _proxy_before(server: testbed.Server) -> testbed.Proxy:
+    if "proxy" not in server.ports:
+        return testbed.Proxy(server.url)
+    # A broker that advertises its address has a listener that advertises the proxy's.
+    behind = server.url.replace(f":{urlsplit(server.url).port}", f":{server.ports['behind_proxy']}")
+    return testbed.Proxy(behind, port=server.ports["proxy"])
 
 
 @contextmanager
-def assembled(server: testbed.Server, folder: Path, *, workers: int, handler_seconds: float) -> Iterator[Rig]:
+def assembled(target: Target, folder: Path, crew: Crew) -> Iterator[Rig]:
     with ExitStack() as stack:
-        rig = Rig(server.url, stack.enter_context(testbed.Proxy(server.url)), server, folder, handler_seconds)
+        # A cluster tells its clients where its nodes are, so they would go round a proxy.
+        proxy = stack.enter_context(_proxy_before(target)) if isinstance(target, testbed.Server) else None
+        rig = Rig(target, proxy, folder, crew)
         stack.callback(rig.close)
-        for _ in range(workers):
+        for _ in range(crew.size):
             rig.start_worker()
         yield rig

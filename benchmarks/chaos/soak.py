@@ -10,6 +10,7 @@ import testbed
 from .faults import cut
 from .ledger import Verdict
 from .rig import Rig, assembled
+from .worker import Crew
 
 # Allocators keep what a burst needed. Over 200,000 deliveries, this much is 42 bytes each: less than one object.
 _MEMORY_SLACK = 8 * 2**20
@@ -58,7 +59,7 @@ def _usage_after(rig: Rig, rounds: int, size: int) -> Usage:
 def run(server: testbed.Server, folder: Path, *, deliveries: int, reconnects: int) -> Outcome:
     # Retries make 1.21 deliveries of a message.
     size = deliveries * 100 // 120 // reconnects
-    with assembled(server, folder, workers=1, handler_seconds=0) as rig:
+    with assembled(server, folder, Crew(size=1, handler_seconds=0)) as rig:
         before = _usage_after(rig, _WARM_UP_ROUNDS, size)
         after = _usage_after(rig, reconnects, size)
         return Outcome(rig.verdict(), before, after)

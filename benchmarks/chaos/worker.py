@@ -1,11 +1,13 @@
-"""One worker process, written as a user would write it. It runs until its input ends."""
+"""One worker process, written as a user would write it. SIGTERM stops it cleanly, and it dies with its parent."""
 
 import json
 import logging
 import os
+import signal
 import sys
 import threading
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import redeliver
@@ -17,28 +19,47 @@ POLICY = redeliver.RedeliveryPolicy(delays=workload.DELAYS)
 CONCURRENCY = 4
 
 
+@dataclass(frozen=True)
+class Crew:
+    """How a run's workers are set up."""
+
+    size: int = 3
+    handler_seconds: float = 0.01
+    breaker: bool = False
+    max_crashes: int = 3
+
+
 def _exit_with_parent() -> None:
     os.read(sys.stdin.fileno(), 1)
     os._exit(1)
 
 
-def main(url: str, settings: str, folder: str, handler_seconds: str) -> None:
+def main(url: str, settings: str, folder: str, crew_fields: str) -> None:
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(process)d %(levelname)s %(message)s")
     pen = Pen(Path(folder) / "ledger")
-    pause = float(handler_seconds)
+    crew = Crew(**json.loads(crew_fields))
 
     def handle(message: redeliver.Message) -> None:
         began = time.time()
         number = workload.number_of(message.body)
-        if pause:
-            time.sleep(pause)
+        if crew.handler_seconds:
+            time.sleep(crew.handler_seconds)
         pen.record(number, message.attempt, began)
         if number is not None and (workload.is_poison(number) or message.attempt <= workload.failures(number)):
             raise RuntimeError(f"message {number} fails on purpose")
 
     with redeliver.connect(url, **json.loads(settings)) as broker:
-        state = Path(folder) / "state"
-        with broker.worker(workload.SOURCE, handle, policy=POLICY, concurrency=CONCURRENCY, state_dir=state) as worker:
+        worker = broker.worker(
+            workload.SOURCE,
+            handle,
+            policy=POLICY,
+            max_crashes=crew.max_crashes,
+            breaker=redeliver.Breaker() if crew.breaker else None,
+            concurrency=CONCURRENCY,
+            state_dir=Path(folder) / "state",
+        )
+        with worker:
+            signal.signal(signal.SIGTERM, lambda *_: worker.stop())
             threading.Thread(target=_exit_with_parent, daemon=True).start()
             print("started", flush=True)
             worker.run()

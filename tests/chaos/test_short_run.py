@@ -10,7 +10,10 @@ FAULTS = {"worker kills": 3, "broker kills": 1, "cuts": 1, "lost replies": 1}
     "name",
     [
         *(pytest.param(name, marks=pytest.mark.broker(name)) for name in ("pulsar", "activemq", "rabbitmq", "redis")),
-        pytest.param("artemis", marks=[pytest.mark.broker("artemis"), pytest.mark.everywhere]),
+        *(
+            pytest.param(name, marks=[pytest.mark.broker(name), pytest.mark.everywhere])
+            for name in ("artemis", "kafka")
+        ),
     ],
 )
 def test_every_message_is_accounted_for(name, tmp_path):
