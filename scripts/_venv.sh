@@ -1,6 +1,7 @@
 # Sourced by the scripts beside it, after they set $root.
 
 venv="$root/.venv"
+lowest=
 
 make_venv() {
     "$venv/bin/python" -m pip --version >/dev/null 2>&1 && return
@@ -25,7 +26,9 @@ ensure_installed() {
         export PIP_DISABLE_PIP_VERSION_CHECK=1
         # Dependency groups came with pip 25.1.
         [ -z "${2:-}" ] || "$venv/bin/python" -m pip install --quiet 'pip>=25.1'
-        "$venv/bin/python" -m pip install --quiet --editable ".${1:+[$1]}" ${2:+--group "$2"}
+        [ -z "$lowest" ] || "$venv/bin/python" scripts/_floors.py >"$venv/floors.txt"
+        "$venv/bin/python" -m pip install --quiet --editable ".${1:+[$1]}" ${2:+--group "$2"} \
+            ${lowest:+--constraint "$venv/floors.txt"}
     ) >&2
     cp "$root/pyproject.toml" "$stamp"
 }

@@ -2,6 +2,7 @@
 
 import fcntl
 import hashlib
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -71,17 +72,19 @@ def conda(package: str, version: str, *, otherwise: str) -> Path:
     """The prefix in which conda-forge's build of a program is installed. `otherwise` is the cure without conda."""
 
     def install(path: Path) -> None:
-        tool = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
-        if tool is None:
+        spec, prefix = f"{package}={version}", path / "env"
+        # The user's own tool comes first, because it knows their mirrors.
+        if tool := next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None):
+            command: list[str | Path] = [tool, "create", "-y", "-q", "-p", prefix]
+            command += ["--override-channels", "-c", "conda-forge", spec]
+        elif importlib.util.find_spec("rattler"):
+            command = [sys.executable, "-P", Path(__file__).with_name("_rattler.py"), spec, prefix, root() / "rattler"]
+        else:
             raise BrokerUnavailable(
-                f"{package} is missing, and so is micromamba, which would fetch it. Put micromamba on PATH "
-                f"(https://mamba.readthedocs.io, or `brew install micromamba`), or {otherwise}."
+                f"{package} is missing, and so is py-rattler, which would fetch it. "
+                f"Run `pip install py-rattler`, or {otherwise}."
             )
-        channel = ["--override-channels", "-c", "conda-forge"]
         with locked("conda"):
-            run(
-                [tool, "create", "-y", "-q", "-p", path / "env", *channel, f"{package}={version}"],
-                purpose=f"install {package} {version} from conda-forge",
-            )
+            run(command, purpose=f"install {package} {version} from conda-forge")
 
     return entry(package, version, install) / "env"

@@ -1,6 +1,7 @@
 """Gives tests their real brokers. See docs/development.md."""
 
 import os
+import signal
 import tempfile
 
 import pytest
@@ -52,6 +53,10 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "everywhere: runs only with --everywhere")
     config.addinivalue_line("markers", "slow: needs no server, but is left out of --quick")
     config.option.loadscopereorder = False  # xdist would put the group with the most tests first
+
+    # A shell starts a background job with SIGINT ignored, and every process that a test starts would inherit that.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
     state = tempfile.TemporaryDirectory(prefix="redeliver-state-", ignore_cleanup_errors=True)
     config.add_cleanup(state.cleanup)

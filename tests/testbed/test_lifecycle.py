@@ -113,8 +113,20 @@ def test_a_download_happens_once_and_a_broken_one_is_not_kept(tmp_path, monkeypa
     assert not (path / "half").exists()
 
 
+@pytest.mark.everywhere  # downloads
+@pytest.mark.broker("redis")
+def test_a_broker_is_fetched_with_no_conda_tool(tmp_path, monkeypatch):
+    monkeypatch.setenv("REDELIVER_TESTBED_CACHE", str(tmp_path))
+    with monkeypatch.context() as bare:
+        bare.setenv("PATH", str(tmp_path))
+        testbed.fetch("redis")
+    with testbed.start("redis") as server, redis.Redis.from_url(server.url) as client:
+        assert client.ping()
+
+
 def test_a_missing_tool_is_named_with_its_cure(tmp_path, monkeypatch):
     monkeypatch.setenv("REDELIVER_TESTBED_CACHE", str(tmp_path))
     monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(testbed.BrokerUnavailable, match=r"Put micromamba on PATH.*apt-get install maven"):
+    monkeypatch.setitem(sys.modules, "rattler", None)
+    with pytest.raises(testbed.BrokerUnavailable, match=r"pip install py-rattler.*apt-get install maven"):
         testbed.fetch("activemq")
