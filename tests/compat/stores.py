@@ -1,0 +1,179 @@
+"""Reads what a broker holds as plain data, and puts it back, with the broker's own client and none of redeliver.
+
+Bytes are kept as Latin-1 text, so that a test can rename the source everywhere in a sample.
+"""
+
+import contextlib
+import queue
+import time
+from urllib.parse import urlsplit
+
+import amqp
+import boto3
+import pulsar
+import redis
+import stomp
+
+WAIT = 3
+"""The delay of the sample's retry. A broker that hides a waiting message shows it after this."""
+
+
+class Redis:
+    def __init__(self, url):
+        self.client = redis.Redis.from_url(url, protocol=2, encoding="latin-1", decode_responses=True)
+        self.close = self.client.close
+
+    def read(self, source):
+        readers = {
+            "list": lambda key: self.client.lrange(key, 0, -1),
+            "zset": lambda key: dict(self.client.zrange(key, 0, -1, withscores=True)),
+            "hash": self.client.hgetall,
+            "string": self.client.get,
+        }
+        kinds = {key: self.client.type(key) for key in sorted(self.client.keys(f"*{source}*"))}
+        return {key: {"type": kind, "value": readers[kind](key)} for key, kind in kinds.items()}
+
+    def write(self, keys):
+        writers = {
+            "list": lambda key, items: self.client.rpush(key, *items),
+            "zset": self.client.zadd,
+            "hash": lambda key, fields: self.client.hset(key, mapping=fields),
+            "string": self.client.set,
+        }
+        for key, held in keys.items():
+            writers[held["type"]](key, held["value"])
+
+
+class SQS:
+    def __init__(self, url):
+        parts = urlsplit(url)
+        keys = {"aws_access_key_id": parts.username, "aws_secret_access_key": parts.password}
+        self.client = boto3.client("sqs", "us-east-1", endpoint_url=f"http://{parts.hostname}:{parts.port}", **keys)
+        self.close = self.client.close
+
+    def read(self, source):
+        time.sleep(WAIT + 1)
+        queues = {}
+        for url in self.client.list_queues(QueueNamePrefix=source)["QueueUrls"]:
+            names = ["MessageRetentionPeriod", "VisibilityTimeout"]
+            attributes = self.client.get_queue_attributes(QueueUrl=url, AttributeNames=names)["Attributes"]
+            found = self.client.receive_message(QueueUrl=url, MaxNumberOfMessages=10, MessageAttributeNames=["All"])
+            messages = [
+                {"MessageBody": each["Body"], "MessageAttributes": each.get("MessageAttributes", {})}
+                for each in found["Messages"]
+            ]
+            queues[url.rpartition("/")[2]] = {"attributes": attributes, "messages": messages}
+        return queues
+
+    def write(self, queues):
+        for name, held in queues.items():
+            url = self.client.create_queue(QueueName=name, Attributes=held["attributes"])["QueueUrl"]
+            for message in held["messages"]:
+                self.client.send_message(QueueUrl=url, **message)
+
+
+class RabbitMQ:
+    def __init__(self, url):
+        parts = urlsplit(url)
+        connection = amqp.Connection(
+            f"{parts.hostname}:{parts.port}", parts.username, parts.password, confirm_publish=True
+        )
+        connection.connect()
+        self.channel = connection.channel()
+        self.channel.auto_decode = False
+        self.close = connection.close
+
+    def _declare(self, name, arguments):
+        self.channel.queue_declare(name, durable=True, auto_delete=False, arguments=arguments)
+
+    def read(self, source):
+        # AMQP can't list queues or their arguments. The broker confirms these by accepting them for queues that exist.
+        forever = {"x-queue-type": "quorum", "x-consumer-timeout": 365 * 86_400_000, "x-delivery-limit": 2**31 - 1}
+        waiting = {
+            "x-queue-type": "quorum",
+            "x-message-ttl": 3072,
+            "x-dead-letter-exchange": "",
+            "x-dead-letter-routing-key": source,
+            "x-dead-letter-strategy": "at-least-once",
+            "x-overflow": "reject-publish",
+        }
+        queues = {}
+        for suffix, arguments in ((".redeliver1.delay.3072ms", waiting), ("", forever), (".dead", forever)):
+            self.channel.queue_declare(source + suffix, passive=True)
+            self._declare(source + suffix, arguments)
+            messages = iter(lambda name=source + suffix: self.channel.basic_get(name, no_ack=True), None)
+            held = [{"body": each.body.decode("latin-1"), "properties": each.properties} for each in messages]
+            queues[source + suffix] = {"arguments": arguments, "messages": held}
+        return queues
+
+    def write(self, queues):
+        for name, held in queues.items():
+            self._declare(name, held["arguments"])
+        for name, held in queues.items():
+            for each in held["messages"]:
+                message = amqp.Message(each["body"].encode("latin-1"), **each["properties"])
+                self.channel.basic_publish(message, routing_key=name)
+
+
+class Pulsar:
+    def __init__(self, url):
+        self.client = pulsar.Client(url, logger=pulsar.ConsoleLogger(pulsar.LoggerLevel.Error))
+        self.close = self.client.close
+
+    def _subscribe(self, topic, subscription):
+        earliest = pulsar.InitialPosition.Earliest
+        return self.client.subscribe(topic, subscription, pulsar.ConsumerType.Shared, initial_position=earliest)
+
+    def read(self, source):
+        topics = {}
+        for topic in (source, f"{source}-redeliver-RETRY", f"{source}-redeliver-DLQ"):
+            consumer, messages = self._subscribe(topic, "redeliver"), []
+            with contextlib.suppress(pulsar.Timeout):
+                while each := consumer.receive(WAIT * 1000):
+                    body = each.data().decode("latin-1")
+                    messages.append({"body": body, "properties": each.properties(), "key": each.partition_key()})
+            topics[topic] = {"subscription": "redeliver", "messages": messages}
+        return topics
+
+    def write(self, topics):
+        for topic, held in topics.items():
+            self._subscribe(topic, held["subscription"]).close()
+            producer = self.client.create_producer(topic)
+            for each in held["messages"]:
+                producer.send(each["body"].encode("latin-1"), each["properties"], partition_key=each["key"] or None)
+
+
+class ActiveMQ(stomp.ConnectionListener):
+    SET_BY_THE_BROKER = frozenset(
+        {"ack", "content-length", "destination", "message-id", "redelivered", "subscription", "timestamp"}
+    )
+
+    def __init__(self, url):
+        parts = urlsplit(url)
+        self.frames = queue.SimpleQueue()
+        self.on_message = self.on_receipt = self.frames.put
+        self.connection = stomp.Connection12([(parts.hostname, parts.port)], auto_decode=False)
+        self.connection.set_listener("", self)
+        self.connection.connect(wait=True)
+        self.close = self.connection.disconnect
+
+    def read(self, source):
+        time.sleep(WAIT)
+        queues = {}
+        for name in (f"/queue/{source}", f"/queue/DLQ.{source}"):
+            self.connection.subscribe(name, name)
+            queues[name] = []
+            with contextlib.suppress(queue.Empty):
+                while frame := self.frames.get(timeout=WAIT):
+                    headers = {key: value for key, value in frame.headers.items() if key not in self.SET_BY_THE_BROKER}
+                    queues[name].append({"body": frame.body.decode("latin-1"), "headers": headers})
+        return queues
+
+    def write(self, queues):
+        for name, messages in queues.items():
+            for each in messages:
+                self.connection.send(name, each["body"].encode("latin-1"), headers=each["headers"], receipt="stored")
+                self.frames.get(timeout=60)
+
+
+STORES = {"activemq": ActiveMQ, "pulsar": Pulsar, "rabbitmq": RabbitMQ, "redis": Redis, "sqs": SQS}

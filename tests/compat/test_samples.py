@@ -1,0 +1,102 @@
+"""Whatever a release stored opens whole."""
+
+import contextlib
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+import redeliver
+from redeliver.adapter import Outgoing, find_adapter
+from tests.compat import scenario
+from tests.compat.scenario import SOURCE
+from tests.compat.stores import STORES
+from tests.waiting import until
+
+FILE = "sqlite:///shop.db"
+
+
+@pytest.fixture(params=sorted(Path(__file__).with_name("samples").iterdir()), ids=lambda folder: folder.name)
+def samples(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return request.param
+
+
+def load(path, source=SOURCE):
+    return json.loads(path.read_text().replace(SOURCE, source))
+
+
+def assert_whole(message, name, *, attempt=1, last_error=None):
+    assert (message.body, message.key) == (scenario.BODY + name.encode(), f"key of {name}")
+    assert (message.content_type, message.attempt, message.last_error) == ("x/sample", attempt, last_error)
+    assert message.headers.items() >= scenario.HEADERS.items()
+
+
+def assert_opens_whole(url, source, recorded_letter, **route):
+    with redeliver.connect(url) as broker:
+        letters = broker.dead_letters(source, **route)
+        (letter,) = map(scenario.plain_letter, letters)
+        assert {name: letter[name] for name in recorded_letter} == recorded_letter
+
+        seen = scenario.handle(broker, source, 2, **route)
+        assert seen.keys() == {"ready", "waiting"}
+        assert_whole(seen["ready"], "ready")
+        assert_whole(seen["waiting"], "waiting", attempt=2, last_error="ValueError: café is closed")
+
+        letters.redrive()
+        assert_whole(scenario.handle(broker, source, 1, **route)["dead"], "dead")
+        assert list(letters) == []
+
+
+def test_the_headers_of_a_retry_and_a_dead_letter(samples):
+    sample = load(samples / "headers.json")
+    with contextlib.closing(find_adapter("sqlite")(FILE)) as adapter:
+        for each in sample["stored"]:
+            # The native fields are left empty, so that all must come from the headers.
+            message = Outgoing(each["body"].encode("latin-1"), each["headers"], "")
+            assert list(adapter.send(each["to"], [message])) == [None]
+    assert_opens_whole(FILE, SOURCE, sample["letter"])
+
+
+def test_the_sqlite_file(samples):
+    shutil.copy(samples / "shop.db", ".")
+    assert_opens_whole(FILE, SOURCE, load(samples / "sqlite.json")["letter"], subscription="billing")
+    with redeliver.connect(FILE) as broker:
+        untouched = scenario.handle(broker, SOURCE, 3, subscription="audit")
+        assert untouched.keys() == {"dead", "waiting", "ready"}
+        for name, message in untouched.items():
+            assert_whole(message, name)
+        assert broker.stats(SOURCE, subscription="billing").waiting == 1  # the one that is not due
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.broker(name)) for name in STORES])
+def test_a_brokers_names_keys_and_messages(samples, name, broker_url):
+    source = f"sample-{os.urandom(4).hex()}"
+    sample = load(samples / f"{name}.json", source)
+    with contextlib.closing(STORES[name](broker_url)) as store:
+        store.write(sample["stored"])
+    assert_opens_whole(broker_url, source, sample["letter"])
+
+
+@pytest.mark.parametrize(("max_crashes", "condemned"), [(3, ["killer"]), (4, [])])
+def test_the_journal_counts_exactly_its_three_crashes(samples, max_crashes, condemned):
+    # A new database has counted no deliveries, so only the journal knows. A copy has a new date, so it has not expired.
+    shutil.copytree(samples / "journal", "journal", copy_function=shutil.copy)
+    handled = []
+    with redeliver.connect(FILE) as broker:
+        for name in ("killer", "innocent"):
+            scenario.publish(broker, SOURCE, name)
+        with broker.worker(SOURCE, handled.append, state_dir="journal", max_crashes=max_crashes) as worker:
+            until(lambda: worker.health().handled + worker.health().dead_lettered == 2)
+        letters = [(letter.message.id, letter.reason) for letter in broker.dead_letters(SOURCE)]
+    assert letters == [(name, "crashed") for name in condemned]
+    assert {message.id for message in handled} == {"killer", "innocent"} - set(condemned)
+
+
+def test_policy_files(samples):
+    recorded = load(samples / "policies.json")
+    assert len(recorded) >= 6
+    for each in recorded:
+        assert scenario.plain_policy(samples / each["file"], each["name"]) == each["means"], each["file"]

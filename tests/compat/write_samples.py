@@ -1,0 +1,145 @@
+"""Writes the stored samples with the release that is on PYTHONPATH. See "The two promises" in docs/development.md."""
+
+import argparse
+import contextlib
+import json
+import logging
+import os
+import shutil
+import socket
+import sqlite3
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from unittest import mock
+
+import redeliver
+import testbed
+from redeliver.adapter import Route, find_adapter
+from tests.compat import scenario
+from tests.compat.scenario import SOURCE
+from tests.compat.stores import STORES, WAIT
+from tests.waiting import until
+
+FILE = "sqlite:///shop.db"  # relative, because the journal's directory is named after it
+CRASH = f"""
+import os, redeliver
+redeliver.connect({FILE!r}).worker({SOURCE!r}, lambda message: os._exit(9), state_dir="journal").run()
+"""
+PUBLISH_IN_NEXT_CENTURY = f"""
+import time
+time.time = lambda now=time.time: now() + 100 * 365 * 86400
+import redeliver
+with redeliver.connect({FILE!r}) as broker:
+    broker.publish({SOURCE!r}, b"", id="not due", delay=30 * 86400)
+"""
+POLICIES = {
+    "policy.toml": (None, "payments", "audit"),
+    "policy.json": (None, "payments"),
+    "shared/pyproject.toml": (None,),
+}
+
+
+def save(path, data):
+    path.write_text(json.dumps(data, indent=1, ensure_ascii=True) + "\n")
+
+
+def fill(url, source, **route):
+    """Leave the three messages in the broker, and return the dead letter as this release reads it."""
+    # Compiled under a made-up name, so that the traceback has no path of the machine that wrote it.
+    code = "def fail(message):\n    raise (Reject if message.id == 'dead' else ValueError)('caf\\xe9 is closed')"
+    handlers = {"Reject": redeliver.Reject}
+    exec(compile(code, "shop.py", "exec"), handlers)
+    policy = redeliver.RedeliveryPolicy(delays=[WAIT])
+
+    def redact(text):
+        return text.replace(str(Path(redeliver.__file__).parent.parent), "site-packages")
+
+    with redeliver.connect(url) as broker:
+        with broker.worker(source, handlers["fail"], policy=policy, redact=redact, **route) as worker:
+            scenario.publish(broker, source, "dead")
+            until(lambda: worker.health().dead_lettered)
+            (letter,) = broker.dead_letters(source, **route)
+            scenario.publish(broker, source, "waiting")
+            until(lambda: worker.health().retried)
+        scenario.publish(broker, source, "ready")
+    return scenario.plain_letter(letter)
+
+
+def write_headers(folder):
+    letter = fill(FILE, SOURCE)
+    stored = []
+    with contextlib.closing(find_adapter("sqlite")(FILE)) as adapter:
+        for name, count in ((SOURCE, 2), (f"{SOURCE}.dead", 1)):
+            consumer, deliveries = adapter.consume(Route(source=name, dead_letter="unused"), 10), []
+            while len(deliveries) < count:
+                deliveries += consumer.receive(10, 1)
+            consumer.close()
+            stored += [
+                {"to": name, "body": each.body.decode("latin-1"), "headers": each.headers} for each in deliveries
+            ]
+    save(folder / "headers.json", {"letter": letter, "stored": stored})
+
+
+def write_sqlite(folder):
+    with redeliver.connect(FILE) as broker:
+        broker.declare(SOURCE, subscription="audit")
+    # Ten years ago, so that the retry is due whatever the reader's clock says.
+    with mock.patch("time.time", lambda now=time.time: now() - 10 * 365 * 86400):
+        letter = fill(FILE, SOURCE, subscription="billing")
+    subprocess.run([sys.executable, "-c", PUBLISH_IN_NEXT_CENTURY], check=True)
+    with contextlib.closing(sqlite3.connect("shop.db")) as database:
+        database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    shutil.copy("shop.db", folder)
+    save(folder / "sqlite.json", {"letter": letter})
+
+
+def write_journal(folder):
+    with redeliver.connect(FILE) as broker:
+        scenario.publish(broker, SOURCE, "killer")
+    for _ in range(3):  # Two crashes end up in a .suspect file, and the last is still in a .running file.
+        assert subprocess.run([sys.executable, "-c", CRASH]).returncode == 9
+    shutil.copytree("journal", folder / "journal")
+
+
+def write_policies(folder):
+    """The files are what people write. This records what the release makes of them."""
+    read = [
+        {"file": file, "name": name, "means": scenario.plain_policy(folder / file, name)}
+        for file, names in POLICIES.items()
+        for name in names
+    ]
+    save(folder / "policies.json", read)
+
+
+def write_broker(folder, name):
+    source = f"sample-{os.urandom(4).hex()}"
+    with contextlib.ExitStack() as stack:
+        url = os.environ.get(testbed.variable(name)) or stack.enter_context(testbed.start(name)).url
+        store = stack.enter_context(contextlib.closing(STORES[name](url)))
+        sample = {"letter": fill(url, source), "stored": store.read(source)}
+    save(folder / f"{name}.json", json.loads(json.dumps(sample).replace(source, SOURCE)))
+
+
+def main():
+    local = {"headers": write_headers, "sqlite": write_sqlite, "journal": write_journal, "policies": write_policies}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=lambda text: Path(text).resolve())
+    parser.add_argument("samples", nargs="*", help=f"of {', '.join([*local, *STORES])} (default: all)")
+    arguments = parser.parse_args()
+    socket.gethostname = lambda: "shop-1"
+    logging.disable(logging.ERROR)
+    for name in arguments.samples or [*local, *STORES]:
+        with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+            os.environ.update(REDELIVER_STATE_DIR=scratch, AWS_EC2_METADATA_DISABLED="true")
+            if name in local:
+                local[name](arguments.folder)
+            else:
+                write_broker(arguments.folder, name)
+        print(f"{name}: written by {Path(redeliver.__file__).parent}")
+
+
+if __name__ == "__main__":
+    main()
