@@ -1,3 +1,5 @@
 """Adapters for the brokers that kombu reaches: `rabbitmq`, `redis` and `sqs`."""
 
-__all__: list[str] = []
+from redeliver_kombu._decoder import Decoder
+
+__all__ = ["Decoder"]
