@@ -53,7 +53,9 @@ class RabbitMQ:
         tls_url = address("amqps", ports["tls"], "guest", password) + "//" if tls else None
         return Launch(command, _READY, url, ports, tls_url, env)
 
-    def environment(self, home: Path, node: str, ports: Mapping[str, int], epmd: int, conf: list[str]) -> dict[str, str]:
+    def environment(
+        self, home: Path, node: str, ports: Mapping[str, int], epmd: int, conf: list[str]
+    ) -> dict[str, str]:
         lines = [
             f"listeners.tcp.1 = {HOST}:{ports['amqp']}",
             f"distribution.listener.interface = {HOST}",

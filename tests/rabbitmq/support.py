@@ -8,6 +8,7 @@ import time
 from urllib.parse import unquote, urlsplit
 
 import amqp
+import httpx
 
 from redeliver import RedeliveryPolicy
 from tests.waiting import until
@@ -23,6 +24,16 @@ def control(server, *arguments):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def admin_url(server):
+    return f"http://127.0.0.1:{server.ports['http']}"
+
+
+def manage(server, method, path, **body):
+    with httpx.Client(auth=("guest", "guest"), trust_env=False, verify=False, timeout=60) as client:
+        reply = client.request(method, f"{admin_url(server)}/api/{path}", json=body or None).raise_for_status()
+    return reply.json() if reply.content else None
 
 
 class Recorder:

@@ -9,20 +9,27 @@ import pytest
 import redeliver
 import testbed
 from redeliver import AuthenticationError, ConfigurationError, MessageTooLarge, PublishError, PublishUnknown
-from tests.rabbitmq.support import ONCE, QUORUM, TWICE, Recorder, control
+from tests.rabbitmq.support import ONCE, QUORUM, TWICE, Recorder, control, manage
 from tests.waiting import until
 
 pytestmark = pytest.mark.broker("rabbitmq")
 
-CONF = "max_message_size = 1048576\nconsumer_timeout = 1000"
+CONF = """
+max_message_size = 1048576
+consumer_timeout = 1000
+auth_mechanisms.1 = PLAIN
+auth_mechanisms.2 = EXTERNAL
+ssl_cert_login_from = common_name
+"""
 
 
 @pytest.fixture(scope="module")
 def strict():
     with testbed.start("rabbitmq", tls=True, conf=CONF) as server:
         control(server, "eval", "application:set_env(rabbit, channel_tick_interval, 250).")
-        control(server, "add_user", "clerk", "p@ss/w?rd#")
-        control(server, "set_permissions", "clerk", "^clerk", "^(clerk.*|amq.default)$", "^(clerk|theirs)")
+        manage(server, "PUT", "users/clerk", password="p@ss/w?rd#", tags="")
+        allowed = {"configure": "^clerk", "write": "^(clerk.*|amq.default)$", "read": "^(clerk|theirs)"}
+        manage(server, "PUT", "permissions/%2F/clerk", **allowed)
         yield server
 
 
@@ -37,9 +44,12 @@ def clerk(server):
         yield broker
 
 
-@pytest.mark.parametrize("trust", ["cacertfile", "ssl_context"])
+@pytest.mark.parametrize("trust", ["ca_file", "cacertfile", "ssl_context", "ssl"])
 def test_a_large_message_is_retried_over_tls(server, name, trust):
-    value = server.ca_file if trust == "cacertfile" else ssl.create_default_context(cafile=server.ca_file)
+    celerys = {"ca_certs": server.ca_file, "cert_reqs": ssl.CERT_REQUIRED, "server_hostname": None}
+    value = {"ssl_context": ssl.create_default_context(cafile=server.ca_file), "ssl": celerys}.get(
+        trust, server.ca_file
+    )
     body, seen = bytes(range(256)) * 3000, Recorder(failures=1)
     with redeliver.connect(server.tls_url, **{trust: value}) as broker, broker.worker(name, seen, policy=TWICE):
         broker.publish_many(name, [body] * 5)
@@ -47,9 +57,40 @@ def test_a_large_message_is_retried_over_tls(server, name, trust):
     assert seen.bodies == [body] * 10
 
 
-def test_an_unknown_certificate_is_refused(server):
-    with pytest.raises(ConfigurationError, match=r"not trusted.*cacertfile"):
-        redeliver.connect(server.tls_url)
+@pytest.mark.parametrize("style", ["ours", "Celery's"])
+def test_a_client_certificate_logs_in(server, name, style):
+    manage(server, "PUT", "users/testbed", password_hash="", tags="")
+    manage(server, "PUT", "permissions/%2F/testbed", configure=".*", write=".*", read=".*")
+    cert, key, address = server.ca_file, server.home / "tls" / "key.pem", f"127.0.0.1:{server.ports['tls']}"
+    if style == "ours":
+        broker = redeliver.connect(
+            f"amqps://{address}?auth_mechanism=external", ca_file=cert, cert_file=cert, key_file=key
+        )
+    else:
+        files = {"ca_certs": cert, "certfile": cert, "keyfile": str(key)}
+        broker = redeliver.connect(f"amqp://nobody@{address}", login_method="EXTERNAL", ssl=files)
+    with broker:
+        assert broker.publish(name, b"x")
+
+
+@pytest.mark.parametrize("settings", [{}, {"ssl": True}, {"ssl": {"cert_reqs": ssl.CERT_REQUIRED}}])
+def test_an_unknown_certificate_is_refused(server, settings):
+    with pytest.raises(ConfigurationError, match=r"not trusted.*ca_file"):
+        redeliver.connect(server.tls_url.replace("amqps:", "amqp:") if settings else server.tls_url, **settings)
+
+
+def test_a_classic_queue_gets_no_consumer_timeout_on_a_version_that_refuses_it(server, name):
+    """This broker only claims to be that version."""
+    claim = "application:set_env(rabbit, server_properties, [{}])."
+    control(server, "eval", claim.format('{version, "4.3.2"}'))
+    try:
+        with redeliver.connect(server.url, queue_type="classic") as broker:
+            broker.declare(name, policy=TWICE)
+            broker.publish(f"{name}-published", b"x")
+    finally:
+        control(server, "eval", claim.format(""))
+    for queue in (name, f"{name}.dead", f"{name}-published"):
+        assert "x-consumer-timeout" not in manage(server, "GET", f"queues/%2F/{queue}")["arguments"]
 
 
 def test_the_wrong_scheme_for_a_port_is_named(server):

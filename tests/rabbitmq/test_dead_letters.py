@@ -1,11 +1,13 @@
 """Reading dead letters without harming them."""
 
+import contextlib
 import gc
 import itertools
 import sys
 
 import pytest
 
+import redeliver
 from tests.rabbitmq.support import ONCE, QUORUM, Recorder
 from tests.waiting import until
 
@@ -60,14 +62,42 @@ def test_more_letters_than_any_prefetch_stream_and_are_purged_exactly(broker, st
     assert stranger.channel.queue_delete(f"{name}.dead") == count // 2
 
 
-def test_a_second_reader_is_told_of_the_first(broker, name):
+@pytest.mark.parametrize("queue_type", ["quorum", "classic"])
+@pytest.mark.parametrize(("count", "removed"), [(1, 0), (300, 100)])
+def test_a_pass_says_that_it_is_incomplete_while_another_holds_letters(server, name, queue_type, count, removed):
+    route = redeliver.adapter.Route(source=name, dead_letter=f"{name}.dead")
+    with redeliver.connect(server.url, queue_type=queue_type) as broker:
+        broker.publish_many(route.dead_letter, bodies(count))
+        second = broker.dead_letters(name)
+        with contextlib.closing(broker._adapter.browse(route)) as first:
+            first.remove(first.read(count)[:removed])
+            assert list(second) == []
+            assert "another reader" in second.truncated
+        assert first.truncated is None
+        assert sorted(int(letter.message.body) for letter in second) == list(range(removed, count))
+        assert second.truncated is None
+
+
+def test_a_pass_is_incomplete_if_another_client_takes_letters_meanwhile(broker, stranger, name):
+    stranger.queue(f"{name}.dead")
     broker.publish_many(f"{name}.dead", bodies(10))
-    first, second = iter(broker.dead_letters(name)), broker.dead_letters(name)
-    next(first)
-    assert list(second) == []
-    assert "another reader" in second.truncated
-    first.close()
-    assert len(list(second)) == 10
+    with contextlib.closing(
+        broker._adapter.browse(redeliver.adapter.Route(source=name, dead_letter=f"{name}.dead"))
+    ) as ours:
+        assert len(ours.read(5)) == 5
+        assert stranger.channel.basic_get(f"{name}.dead")
+        assert [len(ours.read(5)), len(ours.read(5))] == [4, 0]
+    assert "took letters" in ours.truncated
+
+
+@pytest.mark.parametrize("keep", [0, 1])
+def test_a_long_pass_over_a_classic_queue_removes_exactly_what_it_should(broker, stranger, name, keep):
+    stranger.queue(f"{name}.dead")
+    broker.publish_many(f"{name}.dead", bodies(2500))
+    letters = broker.dead_letters(name)
+    assert letters.purge(where=lambda letter: int(letter.message.body) % 2 != keep, include_foreign=True) == 1250
+    assert [int(letter.message.body) for letter in letters] == list(range(keep, 2500, 2))
+    assert letters.truncated is None
 
 
 def test_a_missing_queue_has_no_letters_and_is_not_made(broker, stranger, name):

@@ -1,12 +1,13 @@
 """What a message keeps on its way through retries and into the dead letters."""
 
 import struct
-from datetime import datetime
+from datetime import UTC, datetime
 from decimal import Decimal
 
 import pytest
 
 from redeliver import PublishError
+from redeliver.adapter import Outgoing, Route
 from tests.rabbitmq.support import ONCE, TWICE, Recorder
 from tests.waiting import until
 
@@ -65,6 +66,42 @@ def test_native_properties_reach_the_dead_letter(broker, stranger, name):
         "60000",
     ]
     assert not [header for header in letter.headers if header.startswith("x-")]
+
+
+def test_properties_are_native_and_the_same_on_each_attempt_and_on_the_letter(broker, stranger, name):
+    native = {key: NATIVE[key] for key in NATIVE.keys() - {"content_type", "message_id"}} | {"expiration": "600000"}
+    properties = native | {"timestamp": datetime.fromtimestamp(native["timestamp"], UTC)}
+    broker.publish(name, b"x", properties=properties)
+    assert native.items() <= stranger.take(name).properties.items()
+    seen = Recorder(failures=2)
+    with broker.worker(name, seen, policy=TWICE) as worker:
+        broker.publish(name, b"x", properties=properties)
+        until(lambda: worker.health().dead_lettered)
+    (letter,) = broker.dead_letters(name)
+    assert [dict(message.properties) for message in (*seen.messages, letter.message)] == [properties] * 3
+
+
+def test_an_imported_letter_neither_expires_nor_is_refused_for_its_user(broker, stranger, name):
+    route, properties = Route(source=name, dead_letter=f"{name}.dead"), {"expiration": "0", "user_id": "somebody"}
+    assert broker._adapter.send_dead_letters(route, [Outgoing(b"x", {}, "1", properties=properties)]) == [None]
+    assert [dict(letter.message.properties) for letter in broker.dead_letters(name)] == [properties]
+
+
+def test_a_timestamp_in_milliseconds_is_read_as_such(broker, stranger, name):
+    seen = Recorder()
+    with broker.worker(name, seen, policy=ONCE):
+        for timestamp in (1_700_000_000_500, 2**64 - 1):
+            stranger.publish(name, b"x", timestamp=timestamp)
+        seen.wait(2)
+    assert seen.messages[0].properties["timestamp"] == datetime.fromtimestamp(1_700_000_000.5, UTC)
+
+
+@pytest.mark.parametrize(
+    "properties", [{"expiration": "soon"}, {"expiration": -1}, {"app_id": 3}, {"app_id": "é" * 200}]
+)
+def test_a_property_that_the_broker_would_choke_on_is_refused(broker, name, properties):
+    with pytest.raises(PublishError, match=f"the property {next(iter(properties))} must be"):
+        broker.publish(name, b"x", properties=properties)
 
 
 def test_a_carbon_copy_is_not_repeated_by_a_retry(broker, stranger, name):

@@ -13,7 +13,7 @@ from redeliver import BrokerUnavailable, ConfigurationError
 from redeliver_kombu.rabbitmq import RabbitMQOptions
 from redeliver_kombu.rabbitmq._settings import read_settings
 
-SUPPORTED = {"amqp", "amqps", "pyamqp", "redis", "rediss", "sqs", "memory"}
+SUPPORTED = {"amqp", "amqps", "pyamqp", "librabbitmq", "sentinel", "kafka", "redis", "rediss", "sqs", "memory"}
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def test_kombus_other_transports_are_refused_by_name(scheme, port):
 @pytest.mark.parametrize(
     ("url", "expected"),
     [
-        ("amqp://", ("localhost", 5672, "/", "guest", "guest")),
+        ("amqp://", ("localhost", 5672, "/", "guest", None)),
         ("pyamqp://a:b@rabbit//", ("rabbit", 5672, "/", "a", "b")),
         ("amqps://a:b%40@rabbit/%2F", ("rabbit", 5671, "/", "a", "b@")),
         ("amqp://a:b/?#@c@[::1]:7/shop?heartbeat=5", ("::1", 7, "shop", "a", "b/?#@c")),
@@ -42,28 +42,32 @@ def test_kombus_other_transports_are_refused_by_name(scheme, port):
 )
 def test_urls(url, expected):
     found = read_settings(url, {})
-    assert (found.host, found.port, found.virtual_host, found.user, found.password) == expected
+    (node,) = found.nodes
+    assert (node.host, node.port, found.virtual_host, node.user, node.password) == expected
 
 
 @given(st.text("ab1:/@?=&%[]#.\0é", max_size=30))
 def test_any_url_is_read_or_refused(rest):
     try:
-        assert 0 < read_settings("amqp://" + rest, {}).port < 65536
+        assert 0 < read_settings("amqp://" + rest, {}).nodes[0].port < 65536
     except ConfigurationError as error:
-        assert ";" in str(error) or "looks like" in str(error)
+        assert ";" in str(error) or "like" in str(error)
 
 
 @pytest.mark.parametrize(
     ("scheme", "tail", "complaint"),
     [
-        ("amqp", "?hartbeat=5", "no setting 'hartbeat'.*heartbeat"),
-        ("amqp", "?heartbeat=0", "heartbeat must be"),
+        ("amqp", "?hartbeat=5", "setting 'hartbeat'.*heartbeat"),
+        ("amqp", "?heartbeat=-1", "heartbeat must be"),
         ("amqp", "?confirm_timeout=nan", "confirm_timeout must be"),
         ("amqp", "?queue_type=stream", '"quorum" or "classic"'),
-        ("amqp", "?cacertfile=ca.pem", "write amqps://"),
-        ("amqps", "?cacertfile=missing.pem", "can't load cacertfile"),
-        ("amqps", "?keyfile=key.pem", "needs certfile"),
-        ("amqp", "99999", "URL looks like"),
+        ("amqp", "?cacertfile=ca.pem", "with amqps://"),
+        ("amqps", "?cacertfile=missing.pem", "cacertfile does not name a file"),
+        ("amqps", f"?keyfile={__file__}", "needs cert_file"),
+        ("amqp", "?failover_strategy=random", "round-robin, shuffle"),
+        ("amqp", "?transport_options=1", "as a keyword"),
+        ("amqp", "?admin_url=rabbit:15672", "http://"),
+        ("amqp", "99999", "port"),
     ],
 )
 def test_a_bad_setting_is_named(port, scheme, tail, complaint):
@@ -81,6 +85,19 @@ def test_an_absent_broker_is_named_without_the_password(port):
 def test_a_silent_server_is_given_up_on():
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(BrokerUnavailable, match="no answer in"):
         redeliver.connect(f"amqp://127.0.0.1:{silent.getsockname()[1]}?connect_timeout=0.2")
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({"transport_options": [1]}, "dictionaries"),
+        ({"ssl": {"ca_certs": "missing.pem"}}, "ca_certs in ssl does not name a file"),
+        ({"ssl": {"cert_reqs": 2}, "tls_verify": False}, "only one"),
+    ],
+)
+def test_a_bad_keyword_is_named(port, settings, complaint):
+    with pytest.raises(ConfigurationError, match=complaint):
+        redeliver.connect(f"amqp://127.0.0.1:{port}", **settings)
 
 
 def test_options_are_hashable_values():

@@ -8,13 +8,14 @@ from typing import Any
 import attrs
 
 from redeliver import AuthenticationError, ConfigurationError, MessageTooLarge, PublishError, RedeliverError
-from redeliver.adapter import Adapter, Browser, Capabilities, Consumer, Delivery, Outgoing, Route
+from redeliver.adapter import Adapter, Browser, Capabilities, Consumer, Delivery, Finding, Outgoing, Route, Stats
 from redeliver_kombu.rabbitmq import _messages, _names
 from redeliver_kombu.rabbitmq._admin import Admin
 from redeliver_kombu.rabbitmq._browser import NoLetters, RabbitMQBrowser
 from redeliver_kombu.rabbitmq._consumer import RabbitMQConsumer
+from redeliver_kombu.rabbitmq._inspector import Inspector
 from redeliver_kombu.rabbitmq._links import Links
-from redeliver_kombu.rabbitmq._names import Arguments, Target
+from redeliver_kombu.rabbitmq._names import Target
 from redeliver_kombu.rabbitmq._publisher import Address, Parcel, Publishers, Unroutable
 from redeliver_kombu.rabbitmq._settings import RabbitMQOptions, read_settings
 from redeliver_kombu.rabbitmq._topology import Topology
@@ -37,17 +38,20 @@ class RabbitMQAdapter(Adapter):
             ordering=True,
             counts_deliveries=self._settings.queue_type == "quorum",
             typed_headers=True,
+            properties=frozenset(_messages.WRITABLE),
             max_message_size=self._settings.max_message_size,
             max_headers_size=_HEADERS_SIZE,
             max_header_size=_HEADERS_SIZE,
         )
-        # With a certificate's login the URL does not say who the user is.
-        self._user = self._settings.user.encode() if self._settings.auth_mechanism == "plain" else b""
+        # With a certificate's login, or a different user on each node, there is no telling who the user is.
+        users = {node.user for node in self._settings.nodes}
+        self._user = users.pop().encode() if len(users) == 1 and self._settings.auth_mechanism != "external" else b""
         self._links = Links(self._settings)
         self._admin = Admin(self._links)
         self._header_room = self._admin.frame_max - _BROKERS_ROOM
         self._topology = Topology(self._admin, self._settings)
         self._publishers = Publishers(self._links)
+        self._inspector = Inspector(self._admin, self._topology, self._settings)
 
     def declare(self, route: Route) -> None:
         self._topology.declare(route)
@@ -59,13 +63,13 @@ class RabbitMQAdapter(Adapter):
         return _names.derive(source, "dead" if subscription is None else f"{subscription}.dead")
 
     def send(self, destination: str, messages: Sequence[Outgoing]) -> Sequence[Exception | None]:
-        return self._send(lambda: self._topology.target(destination), messages)
+        return self._send(lambda: self._topology.target(destination), messages, fresh=True)
 
     def send_retries(self, route: Route, copies: Sequence[Outgoing]) -> Sequence[Exception | None]:
         return self._send_copies(lambda: Target(self._topology.source(route).queue), copies)
 
     def send_dead_letters(self, route: Route, copies: Sequence[Outgoing]) -> Sequence[Exception | None]:
-        return self._send_copies(lambda: self._topology.target(route.dead_letter), copies)
+        return self._send_copies(lambda: self._topology.target(route.dead_letter, for_dead_letters=True), copies)
 
     def consume(self, route: Route, prefetch: int) -> Consumer:
         source = self._topology.source(route)
@@ -75,8 +79,9 @@ class RabbitMQAdapter(Adapter):
         source_queue, queue = self._topology.queue_name(route), route.dead_letter
         if not self._admin.has_queue(queue):
             return NoLetters()
-        arguments = self._admin.arguments_of(queue, _names.queue_arguments(self._settings.queue_type))
-        if arguments and (arguments.get("x-queue-type") == "stream" or arguments.get("x-single-active-consumer")):
+        found = self._inspector.dead_letter_queue(queue)
+        arguments = found.arguments if found else {}
+        if arguments.get("x-queue-type") == "stream" or arguments.get("x-single-active-consumer"):
             raise ConfigurationError(
                 f"{queue!r} is a stream or has a single active consumer, so it can't be browsed; "
                 "name a plain quorum or classic queue as dead_letter"
@@ -89,59 +94,56 @@ class RabbitMQAdapter(Adapter):
             )
             return self._publishers.send([(Address("", queue), *copy) for copy in copies])
 
-        return RabbitMQBrowser(self._links.open(f"reader of {queue}"), route, source_queue, arguments, requeue)
+        return RabbitMQBrowser(self._links.open(f"reader of {queue}"), route, source_queue, found, requeue)
 
     def explain(self, route: Route) -> Mapping[str, str]:
-        queue = self._topology.queue_name(route)
-        facts = {"source": f"{'queue' if queue == route.source else 'exchange'} {route.source}"}
-        facts["queue"] = self._describe(queue, self._topology.wanted_arguments(route))
-        if queue != route.source:
-            keys = route.options.binding_keys if route.options else ()
-            facts["bindings"] = ", ".join(keys) or "every message, unless the queue is bound already"
-        for bucket in _names.expected_buckets(route.policy):
-            arguments = _names.delay_arguments(Target(queue), bucket, self._settings.delay_queue_type)
-            facts[f"waits up to {bucket} ms"] = self._describe(_names.delay_queue(Target(queue), bucket), arguments)
-        facts["dead letters"] = self._describe(route.dead_letter, _names.queue_arguments(self._settings.queue_type))
-        return facts
+        return self._inspector.explain(route)
+
+    def exists(self, route: Route) -> bool:
+        return self._inspector.exists(route)
+
+    def sources(self) -> Sequence[tuple[str, str | None]] | None:
+        return self._inspector.sources()
+
+    def stats(self, route: Route) -> Stats:
+        return self._inspector.stats(route)
+
+    def check(self, route: Route) -> Sequence[Finding]:
+        return list(self._inspector.check(route))
 
     def close(self) -> None:
         self._links.close()
 
-    def _describe(self, queue: str, wanted: Arguments) -> str:
-        exists = self._admin.has_queue(queue)
-        arguments = self._admin.arguments_of(queue, wanted) if exists else wanted
-        if exists and arguments:
-            arguments.pop("x-consumer-timeout", None)  # The broker doesn't compare it, so it is only the guess.
-        listed = ", ".join(f"{name}={value!r}" for name, value in (arguments or {}).items())
-        return f"{queue} ({'exists' if exists else 'to be declared'}{': ' if listed else ''}{listed})"
-
     def _send_copies(self, find: Callable[[], Target], copies: Sequence[Outgoing]) -> Sequence[Exception | None]:
         try:
-            return self._send(find, copies)
+            return self._send(find, copies, fresh=False)
         except (AuthenticationError, ConfigurationError) as error:
             # One queue that can't be declared must not end a worker whose other messages are fine.
             return [PublishError(str(error)) for _ in copies]
 
-    def _send(self, find: Callable[[], Target], messages: Sequence[Outgoing]) -> Sequence[Exception | None]:
-        results = self._send_once(find(), messages)
+    def _send(
+        self, find: Callable[[], Target], messages: Sequence[Outgoing], *, fresh: bool
+    ) -> Sequence[Exception | None]:
+        """`fresh` is false for retries and dead letters, which may come from a file and have no original."""
+        results = self._send_once(find(), messages, fresh)
         if lost := [index for index, result in enumerate(results) if isinstance(result, Unroutable)]:
             # What was declared may have been deleted since, or a queue may have given way to an exchange.
             self._topology.forget()
             try:
-                again = self._send_once(find(), [messages[index] for index in lost])
+                again = self._send_once(find(), [messages[index] for index in lost], fresh)
             except RedeliverError as error:
                 again = [PublishError(f"{results[index]} ({error})") for index in lost]
             for index, result in zip(lost, again, strict=True):
                 results[index] = PublishError(*result.args) if isinstance(result, Unroutable) else result
         return results
 
-    def _send_once(self, target: Target, messages: Sequence[Outgoing]) -> list[Exception | None]:
+    def _send_once(self, target: Target, messages: Sequence[Outgoing], fresh: bool) -> list[Exception | None]:
         parcels: list[Parcel] = []
         refused: dict[int, Exception] = {}
         delay_queues: dict[tuple[int, bool], str] = {}
         for index, message in enumerate(messages):
             try:
-                parcels.append(self._pack(target, message, delay_queues))
+                parcels.append(self._pack(target, message, fresh and message.original is None, delay_queues))
             except PublishError as error:
                 refused[index] = error
         if delay_queues:
@@ -151,8 +153,10 @@ class RabbitMQAdapter(Adapter):
             results.insert(index, refusal)
         return results
 
-    def _pack(self, target: Target, message: Outgoing, delay_queues: dict[tuple[int, bool], str]) -> Parcel:
-        properties = _messages.properties_for(message, self._user)
+    def _pack(
+        self, target: Target, message: Outgoing, fresh: bool, delay_queues: dict[tuple[int, bool], str]
+    ) -> Parcel:
+        properties = _messages.properties_for(message, self._user, may_expire=fresh and not message.delay)
         name = target.name
         if message.delay > 0:
             milliseconds = _names.to_milliseconds(message.delay)
@@ -167,7 +171,7 @@ class RabbitMQAdapter(Adapter):
             address = Address(name, message.key or "")
         else:
             raise PublishError(f"on the exchange {target.name!r} a key is the routing key; keep it to 255 bytes")
-        if message.original is not None:
+        if not fresh:
             return address, *_messages.write_copy(properties, message.body, self._header_room)
         header = _messages.write_header(properties, len(message.body))
         if len(header) > self._header_room:  # RabbitMQ would close the connection.

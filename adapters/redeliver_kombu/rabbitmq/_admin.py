@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import re
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from amqp.exceptions import ChannelError
 
 from redeliver import AuthenticationError, BrokerUnavailable, ConfigurationError, RedeliverError
-from redeliver_kombu.rabbitmq._link import Link, describe
-from redeliver_kombu.rabbitmq._links import Links
+from redeliver_kombu.rabbitmq._link import describe
+from redeliver_kombu.rabbitmq._links import Links, Pool
 from redeliver_kombu.rabbitmq._names import Arguments
 
 T = TypeVar("T")
@@ -21,20 +20,37 @@ _DIFFERENCE = re.compile(
     r"inequivalent arg '([\w-]+)'.* but current is (?:none|'(.*)'|the value '(.*)' of type '(\w+)')$", re.DOTALL
 )
 _MOST_DIFFERENCES = 24
+_MOST_CONNECTIONS = 8
 
 
 class Admin:
     def __init__(self, links: Links) -> None:
-        self._links = links
-        self._lock = threading.Lock()
-        self._link: Link = links.open("admin")
-        self.frame_max = self._link.frame_max
+        self._pool = Pool(links, "admin", _MOST_CONNECTIONS, lambda link: link)
+        with self._pool.borrow() as link:
+            self.frame_max = link.frame_max
+            self.version = link.version
+            """Of the node that was asked last, because a cluster may be upgraded under a running worker."""
 
     def has_queue(self, name: str) -> bool:
-        return self._has(lambda channel: channel.queue_declare(name, passive=True))
+        return self.has_queues([name])
+
+    def has_queues(self, names: Sequence[str]) -> bool:
+        """Whether all of them exist. It takes one round trip, because a missing one closes the channel."""
+
+        def look(channel: Any) -> object:
+            for name in names[:-1]:
+                channel.queue_declare(name, passive=True, nowait=True)
+            return channel.queue_declare(names[-1], passive=True)
+
+        return self._look_up(look) is not None
 
     def has_exchange(self, name: str) -> bool:
-        return self._has(lambda channel: channel.exchange_declare(name, "fanout", passive=True))
+        return self._look_up(lambda channel: [channel.exchange_declare(name, "fanout", passive=True)]) is not None
+
+    def depth(self, queue: str) -> tuple[int, int]:
+        """How many messages are ready, and how many consumers there are. A missing queue has none of either."""
+        found = self._look_up(lambda channel: channel.queue_declare(queue, passive=True))
+        return (found.message_count, found.consumer_count) if found else (0, 0)
 
     def make_queue(self, name: str, arguments: Arguments) -> None:
         with _explained(f"declare the queue {name!r}"):
@@ -76,6 +92,8 @@ class Admin:
                 self._declare(queue, flags, arguments)
                 return arguments
             except ChannelError as error:
+                if error.reply_code == 404:
+                    raise BrokerUnavailable(f"the queue {queue!r} is out of reach: {describe(error)}") from None
                 difference = _DIFFERENCE.search(describe(error))
             if difference is None:
                 return None
@@ -98,22 +116,20 @@ class Admin:
     def _declare(self, name: str, flags: dict[str, bool], arguments: Arguments) -> None:
         self._call(lambda channel: channel.queue_declare(name, arguments=arguments, **flags))
 
-    def _has(self, passive_declare: Callable[[Any], object]) -> bool:
+    def _look_up(self, passive_declare: Callable[[Any], T]) -> T | None:
         with _explained("look up a name"):
             try:
-                self._call(passive_declare)
+                return self._call(passive_declare)
             except ChannelError as error:
                 # A queue whose node is down gives 404 too, with other words.
                 if not describe(error).startswith(("NOT_FOUND - no queue", "NOT_FOUND - no exchange")):
                     raise
-                return False
-        return True
+                return None
 
     def _call(self, method: Callable[[Any], T]) -> T:
-        with self._lock:
-            if not self._link.alive():
-                self._link = self._links.open("admin")
-            with self._link as link:
+        with self._pool.borrow() as link:
+            self.version = link.version
+            with link:
                 try:
                     return method(link.channel)
                 except ChannelError as error:

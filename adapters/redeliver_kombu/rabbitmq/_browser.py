@@ -12,26 +12,41 @@ from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-import amqp
 import attrs
 
 from redeliver import PublishError, RedeliverError
 from redeliver.adapter import Browser, Delivery, Header, Route
-from redeliver_kombu.rabbitmq._consumer import MOST_PREFETCH, send_acks
+from redeliver_kombu.rabbitmq import _client
+from redeliver_kombu.rabbitmq._consumer import MOST_PREFETCH
+from redeliver_kombu.rabbitmq._effective import Queue
 from redeliver_kombu.rabbitmq._link import Link
 from redeliver_kombu.rabbitmq._messages import EXCHANGE, Receipt, read_delivery
-from redeliver_kombu.rabbitmq._names import Arguments
+from redeliver_kombu.rabbitmq._names import DEFAULT_DELIVERY_LIMIT, SAFE_DELIVERY_LIMIT
 
 _QUIET = 0.5
 _MOST_PER_CHANNEL = 1000
-_DEFAULT_DELIVERY_LIMIT = 20
-_SAFE_DELIVERY_LIMIT = 1_000_000
+_RIVAL_PATIENCE = 2.0
+_LOOK_AGAIN = "look again when it has finished"
 _CAUSES = {
     "rejected": "a consumer rejected it",
     "expired": "its time to live ran out",
     "maxlen": "the queue was full",
     "delivery_limit": "it passed the queue's delivery limit",
 }
+
+
+@attrs.define
+class _Marker:
+    """A consumer that stays for the whole pass, so that other readers see this one.
+
+    A quorum queue counts whoever holds messages, but a classic queue counts only consumers. This one has room for one
+    letter. The ack of that letter would bring it another, and so waits for the end of the pass.
+    """
+
+    channel: Any
+    consumer: str
+    letter: Delivery
+    removed: bool = False
 
 
 class NoLetters(Browser):
@@ -51,7 +66,7 @@ class RabbitMQBrowser(Browser):
         link: Link,
         route: Route,
         source_queue: str,
-        arguments: Arguments | None,
+        queue: Queue | None,
         requeue: Callable[[Sequence[Delivery]], Sequence[Exception | None]],
     ) -> None:
         self._link = link
@@ -59,9 +74,12 @@ class RabbitMQBrowser(Browser):
         self._queue = route.dead_letter
         self._source_queue = source_queue
         self._requeue = requeue
-        self._worn_at = _looks_allowed(arguments)
+        self._worn_at = _looks_allowed(queue)
+        self._needs_marker = not (queue and queue.is_quorum)
+        self._marker: _Marker | None = None
         self._worn: dict[int, Delivery] = {}
         self._left: int | None = None  # Letters that arrive during the pass, renewed ones too, are not part of it.
+        self._ran_out = False
         self._held = 0
         self._parked: list[Any] = []
         self._parked_letters = 0
@@ -73,32 +91,40 @@ class RabbitMQBrowser(Browser):
         with self._link as link:
             self._cancel(link)
             if self._left is None:
-                self._left = self._start(link)
+                self._left = self._count(link)
             if self._held - self._parked_letters >= _MOST_PER_CHANNEL and not link.inbox:
                 self._park(link)
             wanted = min(limit, self._left, MOST_PREFETCH)
+            letters = []
+            if wanted and self._needs_marker and not self._marker and not link.inbox:
+                letters = self._take_first(link)
+                wanted = wanted - 1 if letters else 0
             if wanted > len(link.inbox):
                 self._fetch(link, wanted)
-            letters = [read_delivery(link.inbox.popleft()) for _ in range(min(wanted, len(link.inbox)))]
-        self._left -= len(letters)
+            letters += [read_delivery(link.inbox.popleft()) for _ in range(min(wanted, len(link.inbox)))]
+        self._left = 0 if self._ran_out else self._left - len(letters)
         self._held += len(letters)
         self._note_worn(letters)
         return [self._with_brokers_account(letter) for letter in letters]
 
     def remove(self, letters: Sequence[Delivery]) -> None:
-        tags = [letter.receipt.tag for letter in letters]
         with self._link as link:
             self._cancel(link)  # Or each ack would bring another letter.
-            send_acks(link, tags)
-        self._held -= len(tags)
+            for letter in letters:
+                self._worn.pop(letter.receipt.tag, None)
+                if self._marker and self._marker.letter.receipt is letter.receipt:
+                    self._marker.removed = True
+                else:
+                    link.channel.basic_ack(letter.receipt.tag)
+            link.flush()
+        self._held -= len(letters)
         self._acked = True
-        for tag in tags:
-            self._worn.pop(tag, None)
 
     def close(self) -> None:
         try:
             if not self._link.failure:
                 self._renew()
+                self._drop_marker()
                 if self._acked:
                     self._flush_acks()
                 with contextlib.suppress(RedeliverError), self._link as link:
@@ -106,14 +132,40 @@ class RabbitMQBrowser(Browser):
         finally:
             self._link.close()
 
-    def _start(self, link: Link) -> int:
-        if link.channel.queue_declare(self._queue, passive=True).consumer_count:
-            self._note_rival()
+    def _count(self, link: Link) -> int:
+        """How many letters the pass should find."""
+        deadline = time.monotonic() + _RIVAL_PATIENCE
+        while (found := link.channel.queue_declare(self._queue, passive=True)).consumer_count:
+            if time.monotonic() > deadline:
+                self.truncated = f"another reader of {self._queue!r} may hold some of its letters; {_LOOK_AGAIN}"
+                break
+            link.poll(0.05)
+            link.renew()
+        if found.message_count:
+            return int(found.message_count)
         # A get tells the true depth, where a declare can say 0 for a quorum queue that has just started.
-        link.channel.send_method(amqp.spec.Basic.Get, "Bsb", (0, self._queue, False))
+        _client.ask_for_one(link.channel, self._queue)
         while not link.inbox and not link.found_empty:
             link.wait()
         return 1 + int.from_bytes(link.inbox[0][0][-4:]) if link.inbox else 0
+
+    def _take_first(self, link: Link) -> list[Delivery]:
+        """Give the marker a letter."""
+        self._fetch(link, 1)
+        letters = [read_delivery(link.inbox.popleft())] if link.inbox else []
+        if letters and self._consumer is not None:
+            self._marker = _Marker(link.channel, self._consumer, letters[0])
+            self._consumer = None
+        return letters
+
+    def _drop_marker(self) -> None:
+        if marker := self._marker:
+            self._marker = None
+            with self._link:
+                marker.channel.basic_cancel(marker.consumer)
+                if marker.removed:
+                    marker.channel.basic_ack(marker.letter.receipt.tag)
+                    marker.channel.basic_qos(0, 1, False)  # Its answer shows that the ack has arrived.
 
     def _fetch(self, link: Link, wanted: int) -> None:
         # A prefetch stops at 65,535, but each new consumer has its own, and a cancelled one keeps what it holds.
@@ -126,8 +178,10 @@ class RabbitMQBrowser(Browser):
             elif time.monotonic() - link.transport.last_read >= _QUIET and not self._depth(link):
                 self._cancel(link)  # Whatever was on its way arrives before the answer.
                 if len(link.inbox) < wanted:
-                    self._left = len(link.inbox)
-                    self._note_rival()
+                    self._ran_out = True
+                    self.truncated = (
+                        f"another reader took letters from {self._queue!r} meanwhile, or they expired; {_LOOK_AGAIN}"
+                    )
                 return
 
     def _park(self, link: Link) -> None:
@@ -143,11 +197,6 @@ class RabbitMQBrowser(Browser):
         if self._consumer is not None:
             link.channel.basic_cancel(self._consumer)
             self._consumer = None
-
-    def _note_rival(self) -> None:
-        self.truncated = (
-            f"another reader of {self._queue!r} may hold some of its letters, or they expired; look again once it ends"
-        )
 
     def _flush_acks(self) -> None:
         """A channel holds back acks while a quorum queue is busy. A round trip through the queue's log sends them."""
@@ -165,7 +214,7 @@ class RabbitMQBrowser(Browser):
         if held := self._held + len(link.inbox):
             expected = self._depth(link) + held
             for channel in (*self._parked, link.channel):
-                channel.send_method(amqp.spec.Basic.Nack, "Lbb", (0, True, True))
+                _client.requeue_all(channel)
                 channel.basic_qos(0, 1, False)  # Its answer keeps the channels' letters in order.
                 link.renew()
             # Requeueing has no confirm, and the next pass must find them all. Another reader may take them first.
@@ -188,7 +237,7 @@ class RabbitMQBrowser(Browser):
             if error := next(filter(None, results), None):
                 raise PublishError(
                     f"each look at {self._queue!r} counts towards its delivery limit, and its letters can't be renewed "
-                    f"({error}); lift the limit with the policy delivery-limit=-1 before looking again"
+                    f"({error}); lift the queue's delivery-limit before looking again"
                 )
 
     def _with_brokers_account(self, letter: Delivery) -> Delivery:
@@ -219,11 +268,11 @@ class RabbitMQBrowser(Browser):
         return attrs.evolve(letter, headers=letter.headers | account, key=key if key and foreign else None)
 
 
-def _looks_allowed(arguments: Arguments | None) -> int | None:
+def _looks_allowed(queue: Queue | None) -> int | None:
     """How many looks a letter may have had before it must be renewed. None if looking is harmless."""
-    if arguments is None:
+    if queue is None:
         return 2
-    limit = int(arguments.get("x-delivery-limit", _DEFAULT_DELIVERY_LIMIT))
-    if arguments.get("x-queue-type") != "quorum" or not 0 <= limit < _SAFE_DELIVERY_LIMIT:
+    limit = DEFAULT_DELIVERY_LIMIT if (given := queue.limit("delivery-limit")) is None else given
+    if not queue.is_quorum or not 0 <= limit < SAFE_DELIVERY_LIMIT:
         return None
     return min(max(limit - 1, 0), 2)  # Far below the default, because a policy may set a limit that AMQP doesn't show.

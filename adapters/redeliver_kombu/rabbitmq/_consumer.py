@@ -5,15 +5,13 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
-import socket
-import struct
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from amqp.exceptions import ResourceLocked
 
 from redeliver import RedeliverError
-from redeliver.adapter import Consumer, Delivery
+from redeliver.adapter import Consumer, Delivery, Waker
 from redeliver_kombu.rabbitmq._link import Link
 from redeliver_kombu.rabbitmq._messages import read_delivery
 from redeliver_kombu.rabbitmq._names import derive
@@ -24,26 +22,24 @@ log = logging.getLogger("redeliver.rabbitmq")
 MOST_PREFETCH = 2**16 - 1
 _TURN_INTERVAL = 0.5
 _ACK_GRACE = 0.25
-_ack = struct.Struct(">BHIHHQ?B").pack
 
 
 class RabbitMQConsumer(Consumer):
     def __init__(self, link: Link, source: Source, prefetch: int, ordered: bool) -> None:
-        self.keep_alive_interval = min(link.heartbeat / 2, 5.0)
+        self.keep_alive_interval = min(2 * link.tick, 5.0)
         self._link = link
         self._source = source
         self._held: dict[int, None] = {}  # The tags that the engine has, in rising order.
         self._prefetch = min(prefetch, MOST_PREFETCH)
         self._ordered = ordered
         self._tag: str | None = None
+        self._woken = False
         self._acked_at = self._asked_at = -math.inf
         with link:
             self._start(link)
         if self._tag is None:
             log.warning("the queue %r has a consumer; to keep its order, this worker waits for its turn", source.queue)
-        self._alarm, self._bell = socket.socketpair()
-        self._bell.setblocking(False)
-        link.transport.watch(self._alarm)
+        self._waker = link.transport.waker = Waker()
 
     def receive(self, limit: int, timeout: float) -> Sequence[Delivery]:
         with self._link as link:
@@ -52,9 +48,7 @@ class RabbitMQConsumer(Consumer):
                 if self._tag is None:
                     self._start(link)
                     timeout = min(timeout, _TURN_INTERVAL)
-                deadline = time.monotonic() + timeout
-                while not link.poll(timeout) and not inbox and (timeout := deadline - time.monotonic()) > 0:
-                    pass
+                self._await_message(link, timeout)
             deliveries = [read_delivery(inbox.popleft()) for _ in range(min(limit, len(inbox)))]
         for delivery in deliveries:
             self._held[delivery.receipt.tag] = None
@@ -69,16 +63,19 @@ class RabbitMQConsumer(Consumer):
         oldest = next(iter(held), 2**64)
         self._acked_at = time.monotonic()
         with self._link as link:
-            send_acks(
-                link, (tag for tag in tags if tag > oldest), max((tag for tag in tags if tag < oldest), default=0)
-            )
+            if run := max((tag for tag in tags if tag < oldest), default=0):
+                link.channel.basic_ack(run, multiple=True)
+            for tag in tags:
+                if tag > oldest:
+                    link.channel.basic_ack(tag)
+            link.flush()
 
     def release(self, deliveries: Sequence[Delivery]) -> None:
         """They go back when the channel closes. A nack now would only bring them here again, and count twice."""
 
     def wake(self) -> bool:
-        with contextlib.suppress(OSError):
-            self._bell.send(b"\0")
+        self._woken = True
+        self._waker.wake()
         return True
 
     def keep_alive(self, held: Sequence[Delivery]) -> None:
@@ -91,8 +88,16 @@ class RabbitMQConsumer(Consumer):
             self._flush_acks(link)
             link.channel.close()
         self._link.close()
-        self._alarm.close()
-        self._bell.close()
+        self._waker.close()
+
+    def _await_message(self, link: Link, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        while True:
+            link.poll(0 if self._woken else timeout)
+            timeout = deadline - time.monotonic()
+            if link.inbox or self._woken or timeout <= 0:
+                self._woken = False
+                return
 
     def _start(self, link: Link) -> None:
         if self._ordered and not self._source.has_single_active_consumer and not self._take_turn(link):
@@ -129,13 +134,3 @@ class RabbitMQConsumer(Consumer):
                 link.poll(left)
         else:
             link.channel.basic_cancel(self._tag)
-
-
-def send_acks(link: Link, tags: Iterable[int], all_up_to: int = 0) -> None:
-    channel, transport = link.channel.channel_id, link.transport
-    if all_up_to:
-        transport.write(_ack(1, channel, 13, 60, 80, all_up_to, True, 0xCE))
-    transport.write(b"".join([_ack(1, channel, 13, 60, 80, tag, False, 0xCE) for tag in tags]))
-    transport.flush()
-    while transport.unsent:
-        link.poll(0.01)

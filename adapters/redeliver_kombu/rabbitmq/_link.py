@@ -1,19 +1,19 @@
 """One connection, with one channel in use.
 
-py-amqp logs in and speaks the methods. Messages and confirms bypass it, because its reader makes three system calls a
-frame, re-enters callbacks, and loses its place in the stream on a property that it can't decode.
+py-amqp speaks the methods. Messages and confirms bypass it, because its reader fails on a property that it can't
+decode, and its writer changes the types of headers.
 """
 
 from __future__ import annotations
 
 import contextlib
-import os
+import math
+import re
 import ssl
 import struct
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
@@ -21,7 +21,8 @@ import amqp
 from amqp.exceptions import AMQPError, ChannelError
 
 from redeliver import AuthenticationError, BrokerUnavailable, ConfigurationError, RedeliverError
-from redeliver_kombu.rabbitmq._settings import Settings
+from redeliver_kombu.rabbitmq import _client
+from redeliver_kombu.rabbitmq._settings import Node, Settings
 from redeliver_kombu.rabbitmq._transport import Transport
 
 Content = tuple[bytes, bytes, bytes]
@@ -35,19 +36,7 @@ _HEARTBEAT = b"\x08\x00\x00\x00\x00\x00\x00\xce"
 _WITH_CONTENT = frozenset([amqp.spec.Basic.Deliver, amqp.spec.Basic.GetOk, amqp.spec.Basic.Return])
 _CONFIRMS = {amqp.spec.Basic.Ack: True, amqp.spec.Basic.Nack: False}
 _CLOSE_TIMEOUT = 2.0
-
-
-class _Connection(amqp.Connection):  # type: ignore[misc]
-    def __init__(self, transport: Transport, drain: Callable[[], None], **arguments: Any) -> None:
-        super().__init__(**arguments)
-        self._given_transport = transport
-        self._drain = drain
-
-    def Transport(self, *args: object, **kwargs: object) -> Transport:
-        return self._given_transport
-
-    def drain_events(self, timeout: float | None = None) -> None:
-        self._drain()
+_LONGEST_TICK = 7.5
 
 
 class Link:
@@ -57,7 +46,7 @@ class Link:
     and an old tag would then ack somebody else's message.
     """
 
-    def __init__(self, settings: Settings, role: str) -> None:
+    def __init__(self, settings: Settings, node: Node, role: str) -> None:
         self.inbox: deque[Content] = deque()
         self.confirms: list[tuple[int, bool, bool]] = []
         """Each has the number of a publish, whether it covers those before, and whether the broker took them."""
@@ -66,33 +55,27 @@ class Link:
         self.found_empty = False
         """Whether a get has found its queue empty."""
         self.failure: RedeliverError | None = None
-        self.transport = Transport(settings)
+        self.transport = Transport(node, settings.connect_timeout)
         self._settings = settings
-        self._pid = os.getpid()
+        self._node = node
         self._lock = threading.Lock()
         self._methods: deque[tuple[int, tuple[int, int], bytes]] = deque()
         self._unparsed = b""
         self._partial: tuple[bytes, bytes, int] = (b"", b"", 0)
         self._chunks: list[bytes] = []
         self._open = False
-        self.heartbeat = settings.heartbeat
-        self._connection = _Connection(
-            self.transport,
-            self._drain,
-            userid=settings.user,
-            password=settings.password,
-            login_method=settings.auth_mechanism.upper(),
-            virtual_host=settings.virtual_host,
-            heartbeat=settings.heartbeat,
-            client_properties={"connection_name": f"redeliver {role}"},
-        )
+        self._heartbeat = math.inf
+        self.tick = _LONGEST_TICK
+        """Seconds after which an idle link needs a call to `alive` or `poll`."""
         with self:
             self.allow(settings.connect_timeout)
-            self._connection.connect()
+            self._log_in(role)
             self.channel = self._connection.channel()
         self._open = True
-        self.heartbeat = self._connection.heartbeat
+        self._heartbeat = self._connection.heartbeat or math.inf
+        self.tick = min(self._heartbeat / 4, _LONGEST_TICK)
         self.frame_max: int = self._connection.frame_max
+        self.version = tuple(map(int, re.findall(r"\d+", str(self._connection.server_properties.get("version")))[:3]))
 
     def __enter__(self) -> Link:
         self._lock.acquire()
@@ -111,11 +94,6 @@ class Link:
         finally:
             self._lock.release()
 
-    @property
-    def inherited(self) -> bool:
-        """True after a fork: the socket is the parent's, and this process must not touch it."""
-        return self._pid != os.getpid()
-
     def allow(self, seconds: float) -> None:
         """Start the time limit for py-amqp's calls and for `wait` afresh."""
         self._allowed = seconds
@@ -132,12 +110,17 @@ class Link:
         old, self.channel = self.channel, self._connection.channel()
         return old
 
-    def poll(self, timeout: float) -> bool:
-        """Write, read, and wait up to `timeout` if there was nothing to read. True if the transport's alarm rang."""
-        rang = self._pump(timeout)
+    def poll(self, timeout: float) -> None:
+        """Write, read, and wait up to `timeout` if there was nothing to read."""
+        self._pump(timeout)
         while self._methods:
-            self._dispatch()
-        return rang
+            _client.dispatch(self._connection, *self._methods.popleft())
+
+    def flush(self) -> None:
+        """Return when the socket has taken all that was written."""
+        self.transport.flush()
+        while self.transport.unsent:
+            self.poll(0.01)
 
     def wait(self) -> None:
         """As `poll`, until the time limit."""
@@ -145,8 +128,6 @@ class Link:
 
     def alive(self) -> bool:
         """Catch up with the broker and send a heartbeat if one is due. A link that is in use does that by itself."""
-        if self.inherited:
-            return False
         if self._lock.acquire(blocking=False):
             try:
                 if not self.failure:
@@ -160,13 +141,19 @@ class Link:
         return not self.failure
 
     def close(self) -> None:
-        if self.inherited:
-            return
         with contextlib.suppress(RedeliverError), self:
             if not self.blocked:
                 self.allow(_CLOSE_TIMEOUT)
                 self._connection.close()
             raise BrokerUnavailable("the connection to RabbitMQ is closed")
+
+    def _log_in(self, role: str) -> None:
+        try:
+            self._connection = _client.log_in(self._settings, self._node, role, self.transport, self._drain)
+        except (OSError, UnicodeError):
+            raise
+        except (AttributeError, TypeError, ValueError, struct.error) as error:
+            raise ConfigurationError(f"py-amqp can't use ssl or transport_options as given: {error}") from None
 
     def _time_left(self) -> float:
         left = self._deadline - time.monotonic()
@@ -174,33 +161,27 @@ class Link:
             raise TimeoutError(f"no answer in {self._allowed:g} s")
         return left
 
-    def _drain(self) -> None:
+    def _drain(self, connection: Any) -> None:
         while not self._methods:
             self._pump(self._time_left())
-        self._dispatch()
+        _client.dispatch(connection, *self._methods.popleft())
 
-    def _dispatch(self) -> None:
-        channel, method, payload = self._methods.popleft()
-        self._connection.on_inbound_method(channel, method, payload, None)
-
-    def _pump(self, timeout: float) -> bool:
+    def _pump(self, timeout: float) -> None:
         transport = self.transport
-        heartbeat = self.heartbeat
+        heartbeat = self._heartbeat
         now = time.monotonic()
-        if self._open and not transport.unsent and now - transport.last_write >= heartbeat / 4:
+        if not transport.unsent and now - transport.last_write >= heartbeat / 4:
             transport.write(_HEARTBEAT)
         transport.flush()
-        rang = False
         data = transport.read()
         if not data:
-            if self._open and now - transport.last_read > 2 * heartbeat:
+            if now - transport.last_read > 2 * heartbeat:
                 raise TimeoutError(f"no heartbeat for {2 * heartbeat} s")
             if timeout > 0:
-                rang = transport.wait(min(timeout, heartbeat / 3))
+                transport.wait(min(timeout, self.tick))
                 data = transport.read()
         if data:
             self._parse(self._unparsed + data)
-        return rang
 
     def _parse(self, data: bytes) -> None:
         position, size = 0, len(data)
@@ -259,11 +240,13 @@ class Link:
 
     def _translate(self, error: BaseException) -> RedeliverError:
         settings = self._settings
-        broker = f"RabbitMQ at {settings.address}"
+        broker = f"RabbitMQ at {self._node}"
         code = error.reply_code if isinstance(error, AMQPError) else None
         text = describe(error)
         if isinstance(error, amqp.ConsumerCancelled):
-            return BrokerUnavailable(f"{broker} cancelled the consumer: its queue was deleted, or its node is down")
+            return BrokerUnavailable(
+                f"{broker} cancelled the consumer: its queue was deleted, its node is down, or it timed out"
+            )
         if self._open:
             if code == 403:
                 return AuthenticationError(f"{broker} said: {text}; grant the permission with rabbitmqctl")
@@ -271,7 +254,7 @@ class Link:
             return BrokerUnavailable(f"{broker} {verb}: {text}")
         if code == 403 or "appropriate auth mechanism" in text:
             return AuthenticationError(
-                f"{broker} refused the login of user {settings.user!r}; check the credentials and auth_mechanism"
+                f"{broker} refused the login of user {self._node.user!r}; check the credentials and auth_mechanism"
             )
         if code == 530 and "refused for user" in text:
             return AuthenticationError(f"{broker} said: {text}; grant it with rabbitmqctl set_permissions")
@@ -280,7 +263,7 @@ class Link:
         if isinstance(error, ssl.SSLCertVerificationError):
             return ConfigurationError(
                 f"the certificate of {broker} is not trusted ({error.verify_message}); "
-                "check the host name, or name its authority with cacertfile"
+                "check the host name, or name its authority with ca_file"
             )
         scheme = "amqps" if settings.tls else "amqp"
         return BrokerUnavailable(f"can't connect to {broker} ({text}); check that it runs and serves {scheme}:// there")

@@ -1,31 +1,41 @@
-"""Opens an adapter's connections, and keeps up the heartbeats of those that nobody is using."""
+"""Opens an adapter's connections on a node that answers, lends them out, and keeps up the heartbeats of idle ones."""
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import threading
 import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Generic, TypeVar
 
-from redeliver import BrokerUnavailable
+from redeliver import BrokerUnavailable, RedeliverError
 from redeliver_kombu.rabbitmq._link import Link
 from redeliver_kombu.rabbitmq._settings import Settings
+
+log = logging.getLogger("redeliver.rabbitmq")
+
+T = TypeVar("T")
 
 
 class Links:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self._current = 0  # The node that answered last. The next connection tries it first.
         self._links: list[Link] = []
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._pulse: threading.Thread | None = None
 
     def open(self, role: str) -> Link:
-        link = Link(self.settings, role)
+        link = self._connect(role)
         with self._lock:
             if self._closed.is_set():
                 link.close()
                 raise BrokerUnavailable("this broker is closed; connect again")
-            self._links = [*(other for other in self._links if not other.failure and not other.inherited), link]
-            if self._pulse is None or not self._pulse.is_alive():  # A fork leaves the thread behind.
+            self._links = [*(other for other in self._links if not other.failure), link]
+            if self._pulse is None:
                 self._pulse = threading.Thread(
                     target=_pulse, args=(weakref.ref(self), self._closed), name="redeliver-heartbeat", daemon=True
                 )
@@ -34,7 +44,7 @@ class Links:
 
     def beat(self) -> float:
         """Serve every link, and return the seconds until that is due again."""
-        return min([link.heartbeat for link in self._links if link.alive()], default=self.settings.heartbeat) / 4
+        return min([link.tick for link in self._links if link.alive()], default=(self.settings.heartbeat or 4) / 4)
 
     def close(self) -> None:
         with self._lock:
@@ -44,6 +54,58 @@ class Links:
             link.close()
         if self._pulse is not None:
             self._pulse.join()
+
+    def _connect(self, role: str) -> Link:
+        nodes, first = self.settings.nodes, self._current
+        failures: list[RedeliverError] = []
+        for index in (*range(first, len(nodes)), *range(first)):
+            try:
+                link = Link(self.settings, nodes[index], role)
+            except RedeliverError as error:
+                failures.append(error)
+                continue
+            if failures:
+                self._current = index
+                log.warning("using RabbitMQ at %s, because %s", nodes[index], failures[0])
+            return link
+        # A node that refuses the login says more than one that is down.
+        refusal = next((error for error in failures if not isinstance(error, BrokerUnavailable)), None)
+        raise refusal or BrokerUnavailable(". Also, ".join(map(str, failures)))
+
+
+class Pool(Generic[T]):
+    """Each thread that borrows has a connection to itself, so that none waits for the answers to another."""
+
+    def __init__(self, links: Links, role: str, most: int, prepare: Callable[[Link], T]) -> None:
+        self._links = links
+        self._role = role
+        self._most = most
+        self._prepare = prepare
+        self._idle: deque[tuple[Link, T]] = deque()
+        self._turns = threading.Semaphore(most)
+
+    @contextlib.contextmanager
+    def borrow(self) -> Iterator[T]:
+        timeout = self._links.settings.confirm_timeout
+        if not self._turns.acquire(timeout=timeout):
+            raise BrokerUnavailable(f"all {self._most} {self._role} connections stayed busy for {timeout:g} s")
+        try:
+            entry = self._take()
+            try:
+                yield entry[1]
+            finally:
+                self._idle.append(entry)
+        finally:
+            self._turns.release()
+
+    def _take(self) -> tuple[Link, T]:
+        with contextlib.suppress(IndexError):
+            while True:
+                entry = self._idle.pop()
+                if entry[0].alive():
+                    return entry
+        link = self._links.open(self._role)
+        return link, self._prepare(link)
 
 
 def _pulse(reference: weakref.ref[Links], closed: threading.Event) -> None:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Mapping
+from datetime import UTC, datetime
 from typing import Any
 
+from redeliver import PublishError
 from redeliver.adapter import Delivery, Header, Outgoing
 from redeliver_kombu.rabbitmq._link import Content
 from redeliver_kombu.rabbitmq._tables import Verbatim, read_table, read_value, write_table
@@ -22,6 +25,23 @@ _SPILLED = Header.PREFIX + "headers_in_body"
 
 _CONTENT_TYPE, _ENCODING, _HEADERS, _MODE, _PRIORITY = 0x8000, 0x4000, 0x2000, 0x1000, 0x0800
 _CORRELATION_ID, _REPLY_TO, _EXPIRATION, _MESSAGE_ID, _TIMESTAMP, _USER_ID = 0x400, 0x200, 0x100, 0x80, 0x40, 0x10
+_TYPE, _APP_ID = 0x20, 0x08
+WRITABLE = {
+    "app_id": _APP_ID,
+    "content_encoding": _ENCODING,
+    "correlation_id": _CORRELATION_ID,
+    "expiration": _EXPIRATION,
+    "priority": _PRIORITY,
+    "reply_to": _REPLY_TO,
+    "timestamp": _TIMESTAMP,
+    "type": _TYPE,
+    "user_id": _USER_ID,
+}
+"""The flag of each of `message.properties`."""
+
+_ANY_WRITABLE = sum(WRITABLE.values())
+_IN_HEADERS = {"expiration": EXPIRATION, "user_id": USER_ID}
+_LONGEST_EXPIRATION = 315_360_000_000
 _FLAGS = [1 << bit for bit in range(15, 1, -1)]
 _WIDTHS = {_MODE: 1, _PRIORITY: 1, _TIMESTAMP: 8}
 _PERSISTENT = b"\x02"
@@ -59,7 +79,7 @@ def read_delivery(content: Content) -> Delivery:
     position += size
     routing_key = method[position + 1 : position + 1 + method[position]]
 
-    content_type = message_id = unreadable = None
+    content_type = message_id = unreadable = fields = None
     headers: dict[str, Any] = {}
     verbatim: Verbatim = {}
     brokers: Verbatim = {}
@@ -84,6 +104,8 @@ def read_delivery(content: Content) -> Delivery:
                 for _ in range((flags >> 8 & 7).bit_count()):
                     position += 1 + header[position]
             message_id = header[position + 1 : position + 1 + header[position]].decode(errors="backslashreplace")
+        if flags & _ANY_WRITABLE or EXPIRATION in headers or USER_ID in headers:
+            fields = _read_fields(_split(header), headers)
     except (IndexError, struct.error):
         unreadable = "its AMQP headers are malformed"
         header = _header_start(60, 0, len(body), 0)
@@ -93,19 +115,31 @@ def read_delivery(content: Content) -> Delivery:
         count = receipt.brokers_header("x-acquired-count") or receipt.brokers_header("x-delivery-count")
         redelivered = max(count, 1) if isinstance(count, int) else 1
     key = routing_key.decode(errors="backslashreplace") if exchange and Header.ID not in headers else None
-    return Delivery(body, headers, receipt, message_id or None, key or None, content_type, redelivered, unreadable)
+    return Delivery(
+        body, headers, receipt, message_id or None, key or None, content_type, redelivered, unreadable, fields
+    )
 
 
-def properties_for(message: Outgoing, user: bytes) -> Properties:
+def properties_for(message: Outgoing, user: bytes, *, may_expire: bool) -> Properties:
     original = message.original
     if original is None or not isinstance(original.receipt, Receipt):
-        properties, table = {}, write_table(message.headers, {})
+        properties = _write_fields(message.properties) if message.properties else {}
+        moved = _move_to_headers(properties, user, may_expire) if properties else {}
+        verbatim: Verbatim = {}
     else:
-        properties = _split(original.receipt.header)
-        moved = _move_to_headers(original.receipt, properties, user)
+        receipt, known = original.receipt, original.properties or {}
+        properties, verbatim = _split(receipt.header), receipt.verbatim
+        moved = {EXCHANGE: _text(receipt.exchange), ROUTING_KEY: _text(receipt.routing_key)} if receipt.exchange else {}
+        moved |= _move_to_headers(properties, user, False)
         # What an earlier copy recorded is the truth: this delivery came from a delay queue.
         moved.update((name, original.headers[name]) for name in _MOVED if name in original.headers)
-        table = write_table(moved | message.headers if moved else message.headers, original.receipt.verbatim)
+        if message.properties:  # Only what an operator edited is written anew.
+            edited = _write_fields({k: value for k, value in message.properties.items() if known.get(k) != value})
+            moved |= _move_to_headers(edited, user, False)
+            properties |= edited
+        if message.content_type and message.content_type != original.content_type:
+            properties.pop(_CONTENT_TYPE, None)
+    table = write_table(moved | message.headers if moved else message.headers, verbatim)
     for flag, text in ((_MESSAGE_ID, message.id), (_CONTENT_TYPE, message.content_type)):
         if text and flag not in properties and len(encoded := text.encode()) <= 255:
             properties[flag] = short(encoded)
@@ -163,9 +197,49 @@ def short(text: bytes) -> bytes:
     return len(text).to_bytes() + text
 
 
-def _move_to_headers(receipt: Receipt, properties: Properties, user: bytes) -> dict[str, Any]:
-    moved = {EXCHANGE: _text(receipt.exchange), ROUTING_KEY: _text(receipt.routing_key)} if receipt.exchange else {}
-    if _EXPIRATION in properties:  # It would cut the delay short, or erase the dead letter.
+def _read_fields(properties: Properties, headers: Mapping[str, Any]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for name, flag in WRITABLE.items():
+        if (raw := properties.get(flag)) is None:
+            continue
+        if flag == _PRIORITY:
+            fields[name] = raw[0]
+        elif flag != _TIMESTAMP:
+            fields[name] = _text(raw[1:])
+        elif (when := _read_time(int.from_bytes(raw))) is not None:
+            fields[name] = when
+    return fields | {name: headers[key] for name, key in _IN_HEADERS.items() if isinstance(headers.get(key), str)}
+
+
+def _read_time(number: int) -> datetime | None:
+    """AMQP says seconds, but some clients write milliseconds or less. As seconds, those lie past the year 5000."""
+    unit = next((unit for unit in (1, 10**3, 10**6, 10**9) if number < 10**11 * unit), None)
+    return None if unit is None else datetime.fromtimestamp(number / unit, UTC)
+
+
+def _write_fields(fields: Mapping[str, Any]) -> Properties:
+    properties: Properties = {}
+    for name, value in fields.items():
+        flag = WRITABLE[name]
+        if flag == _PRIORITY:
+            properties[flag] = value.to_bytes()
+        elif flag == _TIMESTAMP:
+            properties[flag] = int(value.timestamp()).to_bytes(8)
+        elif flag == _EXPIRATION:
+            text = str(value)
+            if not (text.isascii() and text.isdigit() and len(text) < 20 and int(text) <= _LONGEST_EXPIRATION):
+                raise PublishError("the property expiration must be a whole number of milliseconds, up to ten years")
+            properties[flag] = short(text.encode())
+        elif isinstance(value, str) and len(encoded := value.encode(errors="backslashreplace")) <= 255:
+            properties[flag] = short(encoded)
+        else:
+            raise PublishError(f"the property {name} must be text of at most 255 bytes")
+    return properties
+
+
+def _move_to_headers(properties: Properties, user: bytes, may_expire: bool) -> dict[str, Any]:
+    moved = {}
+    if _EXPIRATION in properties and not may_expire:  # It would cut the delay short, or erase the dead letter.
         moved[EXPIRATION] = _text(properties.pop(_EXPIRATION)[1:])
     if _USER_ID in properties and properties[_USER_ID][1:] != user:  # RabbitMQ refuses another user's name.
         moved[USER_ID] = _text(properties.pop(_USER_ID)[1:])

@@ -10,10 +10,19 @@ from typing import NamedTuple
 from redeliver import RedeliveryPolicy
 
 Arguments = dict[str, str | int]
+Version = tuple[int, ...]
 
 LONGEST_DELAY = 30 * 86_400
 NO_DELIVERY_LIMIT = 2**31 - 1
 """A quorum queue drops a message after 20 deliveries by default. With -1 it would requeue out of order."""
+
+DEFAULT_DELIVERY_LIMIT = 20
+SAFE_DELIVERY_LIMIT = 1_000_000
+NO_SUBSCRIPTION = "redeliver"
+"""Names the queue of an exchange that is consumed with no subscription."""
+
+ROLE = "x-redeliver1-role"
+"""RabbitMQ stores this argument and ignores it. It keeps a dead-letter queue of any name out of the list of sources."""
 
 _NO_CONSUMER_TIMEOUT = 365 * 86_400_000
 _MOST_DECLARED_AHEAD = 32
@@ -34,12 +43,20 @@ def derive(name: str, suffix: str) -> str:
     return f"{whole[:230].decode(errors='ignore')}.{hashlib.sha256(whole).hexdigest()[:24]}"
 
 
-def queue_arguments(queue_type: str) -> Arguments:
+def queue_arguments(queue_type: str, version: Version) -> Arguments:
+    arguments: Arguments = {"x-queue-type": queue_type}
     # Heartbeats show that a worker lives, so a long handler need not lose its message after 30 minutes.
-    arguments: Arguments = {"x-queue-type": queue_type, "x-consumer-timeout": _NO_CONSUMER_TIMEOUT}
+    # From 4.3 only quorum queues have this timeout, and from 4.3.2 the others refuse the argument.
+    if queue_type == "quorum" or version < (4, 3):
+        arguments["x-consumer-timeout"] = _NO_CONSUMER_TIMEOUT
     if queue_type == "quorum":
         arguments["x-delivery-limit"] = NO_DELIVERY_LIMIT
     return arguments
+
+
+def dead_letter_arguments(queue_type: str, version: Version) -> Arguments:
+    # Otherwise a policy with a length limit would have each new letter push out the oldest.
+    return queue_arguments(queue_type, version) | {"x-overflow": "reject-publish", ROLE: "dead-letters"}
 
 
 def to_milliseconds(delay: float) -> int:

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import re
 import struct
-import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from amqp.exceptions import AMQPError, ChannelError
 
-from redeliver import BrokerUnavailable, MessageTooLarge, PublishError, PublishUnknown, RedeliverError
+from redeliver import MessageTooLarge, PublishError, PublishUnknown, RedeliverError
 from redeliver_kombu.rabbitmq._link import Content, Link, describe
-from redeliver_kombu.rabbitmq._links import Links
+from redeliver_kombu.rabbitmq._links import Links, Pool
 from redeliver_kombu.rabbitmq._messages import message_id_of, short
 
 _MOST_CONNECTIONS = 16
@@ -43,46 +42,26 @@ class Publishers:
     """Each thread that is sending has a connection to itself, so that no one waits for another's confirms."""
 
     def __init__(self, links: Links) -> None:
-        self._links = links
-        self._idle: list[_Publisher] = []
-        self._lock = threading.Lock()
-        self._turns = threading.Semaphore(_MOST_CONNECTIONS)
+        largest_body = links.settings.max_message_size
+        self._pool = Pool(links, "publisher", _MOST_CONNECTIONS, lambda link: _Publisher(link, largest_body))
 
     def send(self, parcels: Sequence[Parcel]) -> list[Exception | None]:
-        timeout = self._links.settings.confirm_timeout
-        if not self._turns.acquire(timeout=timeout):
-            raise BrokerUnavailable(f"all {_MOST_CONNECTIONS} connections to RabbitMQ stayed busy for {timeout:g} s")
-        try:
-            publisher = self._take()
-            try:
-                return publisher.send(parcels)
-            finally:
-                self._idle.append(publisher)
-        finally:
-            self._turns.release()
-
-    def _take(self) -> _Publisher:
-        while True:
-            with self._lock:
-                publisher = self._idle.pop() if self._idle else None
-            if publisher is None:
-                return _Publisher(self._links)
-            if publisher.link.alive():
-                return publisher
+        with self._pool.borrow() as publisher:
+            return publisher.send(parcels)
 
 
 class _Publisher:
-    def __init__(self, links: Links) -> None:
-        self._largest_body = links.settings.max_message_size
-        self.link = links.open("publisher")
+    def __init__(self, link: Link, largest_body: int) -> None:
+        self._link = link
+        self._largest_body = largest_body
         self._published = 0
-        with self.link as link:
+        with link:
             link.channel.confirm_select()
 
     def send(self, parcels: Sequence[Parcel]) -> list[Exception | None]:
         batch = _Batch(parcels)
         try:
-            with self.link as link:
+            with self._link as link:
                 if link.blocked:  # More copies would only pile up in the socket, to arrive as duplicates.
                     return [PublishError(_alarm(link.blocked)) for _ in parcels]
                 self._exchange(link, batch)

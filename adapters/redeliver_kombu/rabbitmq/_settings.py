@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import os
 import re
 import ssl
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
-from urllib.parse import parse_qsl, unquote
 
 import attrs
+import kombu
 
-from redeliver import ConfigurationError
+from redeliver import BrokerUnavailable, ConfigurationError
+from redeliver.adapter import TLS, Address, AdminAPI
 
-_ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]*))(?::([0-9]{1,5}))?(?:/([^?#]*))?(?:\?([^#]*))?")
+_EXAMPLE = "amqp://user:password@host:5672/virtual-host?heartbeat=30"
+_OURS = ("admin_url", "auth_mechanism", "confirm_timeout", "delay_queue_type", "max_message_size", "queue_type")
+_KOMBUS = ("connect_timeout", "failover_strategy", "heartbeat", "password", "ssl", "transport_options", "virtual_host")
+_ALIASES = {"login_method": "auth_mechanism", "userid": "username"}
 
 
 def _keys(keys: str | Iterable[str]) -> tuple[str, ...]:
@@ -46,70 +52,69 @@ class RabbitMQOptions:
     """A mapping of RabbitMQ's `x-` arguments. They win over the adapter's own."""
 
 
-@attrs.frozen(kw_only=True)
-class Settings:
+@attrs.frozen
+class Node:
     host: str
     port: int
-    virtual_host: str
     user: str
-    password: str = attrs.field(repr=False)
-    tls: ssl.SSLContext | None
+    password: str | Callable[[], str] | None = attrs.field(repr=False)
 
-    auth_mechanism: str = "plain"
-    confirm_timeout: float = 30.0
-    connect_timeout: float = 5.0
-    delay_queue_type: str = "quorum"
-    heartbeat: int = 30
-    max_message_size: int = 16 * 2**20
-    queue_type: str = "quorum"
-
-    @property
-    def address(self) -> str:
+    def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
+    def current_password(self) -> str | None:
+        if not callable(self.password):
+            return self.password
+        try:
+            return self.password()
+        except Exception as error:  # Its text may hold a secret.
+            raise BrokerUnavailable(f"the function that gives the password raised {type(error).__name__}") from None
 
-_Rule = tuple[Callable[[Any], Any], Callable[[Any], bool], str]
-_SECONDS: _Rule = (float, lambda value: 0 < value <= 86_400, "a number of seconds above 0, up to a day")
-_QUEUE_TYPE: _Rule = (str, lambda value: value in ("quorum", "classic"), '"quorum" or "classic"')
-_RULES: dict[str, _Rule] = {
-    "auth_mechanism": (str.lower, lambda value: value in ("plain", "external"), '"plain" or "external"'),
-    "confirm_timeout": _SECONDS,
-    "connect_timeout": _SECONDS,
-    "delay_queue_type": _QUEUE_TYPE,
-    "heartbeat": (lambda value: math.ceil(float(value)), lambda value: 0 < value < 2**16, "1 to 65535 seconds"),
-    "max_message_size": (int, lambda value: value > 0, "a number of bytes above 0"),
-    "queue_type": _QUEUE_TYPE,
-}
-_TLS_SETTINGS = ("cacertfile", "certfile", "keyfile", "ssl_context")
+
+@attrs.frozen(kw_only=True)
+class Settings:
+    nodes: tuple[Node, ...]
+    """In the order in which they are tried."""
+
+    virtual_host: str
+    tls: ssl.SSLContext | dict[str, Any] | None = attrs.field(repr=False)
+    transport_options: Mapping[str, Any] = attrs.field(repr=False)
+    admin_api: AdminAPI | None
+    auth_mechanism: str
+    confirm_timeout: float
+    connect_timeout: float
+    delay_queue_type: str
+    heartbeat: int
+    max_message_size: int
+    queue_type: str
 
 
 def read_settings(url: str, keywords: Mapping[str, Any]) -> Settings:
-    scheme, _, rest = url.partition("://")
-    # The last "@" ends the credentials, so that no part of an unescaped password is taken for a host and shown.
-    credentials, _, address = rest.rpartition("@")
-    match = _ADDRESS.fullmatch(address)
-    if match is None or not 0 < int(match[3] or 1) < 2**16:
-        raise ConfigurationError("a RabbitMQ URL looks like amqp://user:password@host:5672/virtual-host?heartbeat=30")
-    ipv6, host, port, path, query = match.groups("")
-    given = {**dict(parse_qsl(query, keep_blank_values=True)), **keywords}
-    if unknown := sorted(given.keys() - {*_RULES, *_TLS_SETTINGS}):
-        known = ", ".join(sorted([*_RULES, *_TLS_SETTINGS]))
-        raise ConfigurationError(f"RabbitMQ has no setting {unknown[0]!r}; its settings are {known}")
-    secure = scheme.lower() == "amqps"
-    tls = {name: given.pop(name) for name in _TLS_SETTINGS if name in given}
-    if tls and not secure:
-        raise ConfigurationError(f"{next(iter(tls))} is for TLS, which {scheme}:// does not use; write amqps://")
-    user, _, password = (credentials or "guest:guest").partition(":")
-    virtual_host = unquote(path) or "/"
+    options = keywords.get("transport_options") or {}
+    if not isinstance(options, Mapping) or not isinstance(options.get("client_properties", {}), Mapping):
+        raise ConfigurationError("transport_options and its client_properties must be dictionaries")
+    # Celery projects put these among the transport's options, where they win.
+    lifted = {name: options[name] for name in ("confirm_timeout", "connect_timeout", "heartbeat") if name in options}
+    known = (*_OURS, *_KOMBUS, "username", *TLS.SETTINGS)
+    address = Address(url, {**keywords, **lifted}, known=known, aliases=_ALIASES, example=_EXAMPLE)
+    if "transport_options" in address and "transport_options" not in keywords:
+        raise ConfigurationError("transport_options can't be part of a URL; pass it to connect() as a keyword")
+    virtual_host = address.text("virtual_host") or address.path or "/"
     check_name(virtual_host, "virtual host")
+    tls = _read_tls(address)
     return Settings(
-        host=ipv6 or host or "localhost",
-        port=int(port or (5671 if secure else 5672)),
+        nodes=_in_failover_order(_read_nodes(address, 5671 if tls else 5672), address.value("failover_strategy")),
         virtual_host=virtual_host,
-        user=unquote(user),
-        password=unquote(password),
-        tls=_tls_context(tls) if secure else None,
-        **{name: _convert(name, value) for name, value in given.items()},
+        tls=tls,
+        transport_options={name: value for name, value in options.items() if name not in lifted},
+        admin_api=AdminAPI(address) if "admin_url" in address else None,
+        auth_mechanism=address.choice("auth_mechanism", "plain", "amqplain", "external"),
+        confirm_timeout=address.seconds("confirm_timeout", 30.0),
+        connect_timeout=address.seconds("connect_timeout", 5.0),
+        delay_queue_type=address.choice("delay_queue_type", "quorum", "classic"),
+        heartbeat=math.ceil(address.seconds("heartbeat", 30, least=0, most=2**16 - 1)),
+        max_message_size=address.number("max_message_size", 16 * 2**20),
+        queue_type=address.choice("queue_type", "quorum", "classic"),
     )
 
 
@@ -121,30 +126,33 @@ def check_name(name: str, role: str) -> None:
         )
 
 
-def _convert(name: str, value: object) -> Any:
-    convert, valid, wanted = _RULES[name]
-    try:
-        if valid(converted := convert(value)):
-            return converted
-    except (OverflowError, TypeError, ValueError):
-        pass
-    raise ConfigurationError(f"{name} must be {wanted}, not {value!r}")
+def _read_nodes(address: Address, default_port: int) -> list[Node]:
+    password = address.value("password") if callable(address.value("password")) else address.text("password")
+    user = address.text("username")
+    return [
+        Node(host.name, host.port or default_port, user or host.username or "guest", password or host.password)
+        for host in address.hosts
+    ]
 
 
-def _tls_context(given: Mapping[str, Any]) -> ssl.SSLContext:
-    if "ssl_context" in given:
-        if len(given) > 1 or not isinstance(given["ssl_context"], ssl.SSLContext):
-            raise ConfigurationError("ssl_context must be an ssl.SSLContext, given in place of the certificate files")
-        return given["ssl_context"]
-    if "keyfile" in given and "certfile" not in given:
-        raise ConfigurationError("keyfile needs certfile, the certificate that goes with the key")
-    try:
-        context = ssl.create_default_context(cafile=given.get("cacertfile"))
-        if "certfile" in given:
-            # With no password OpenSSL would prompt on the terminal for an encrypted key.
-            context.load_cert_chain(given["certfile"], given.get("keyfile"), password="")
-    except (OSError, TypeError) as error:
-        raise ConfigurationError(
-            f"can't load {' or '.join(given)} ({error}); name readable, unencrypted PEM files, or pass ssl_context"
-        ) from None
-    return context
+def _in_failover_order(nodes: list[Node], given: Any) -> tuple[Node, ...]:
+    """A strategy of kombu's is an endless iterator, which may repeat a node before it has named them all."""
+    strategies = kombu.Connection.failover_strategies
+    strategy = given if callable(given) else strategies.get(str(given or "round-robin"))
+    if strategy is None:
+        raise ConfigurationError(f"failover_strategy must be a function, or one of {', '.join(sorted(strategies))}")
+    return tuple(dict.fromkeys([*itertools.islice(strategy(list(nodes)), 10 * len(nodes)), *nodes]))
+
+
+def _read_tls(address: Address) -> ssl.SSLContext | dict[str, Any] | None:
+    given = address.value("ssl")
+    if isinstance(given, Mapping) and given:  # Celery's broker_use_ssl, which py-amqp reads.
+        if other := next((name for name in TLS.SETTINGS if name in address), None):
+            raise ConfigurationError(f"ssl and {other} both set up TLS; give only one of them")
+        for name in ("ca_certs", "certfile", "keyfile"):
+            if given.get(name) and not os.path.isfile(str(given[name])):
+                raise ConfigurationError(f"{name} in ssl does not name a file; give the path of a PEM file")
+        return dict(given)
+    enabled = address.scheme == "amqps" or (bool(given) and address.flag("ssl", False))
+    tls = TLS.read(address, enabled=enabled, secure_scheme="amqps")
+    return tls.context() if tls else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import uuid
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import attrs
 
@@ -55,27 +55,31 @@ class Topology:
     def source(self, route: Route) -> Source:
         return self._sources.get(route) or self.declare(route)
 
-    def queue_name(self, route: Route) -> str:
-        """Where the route's messages are, or would be. This makes nothing."""
-        check_name(route.source, "queue or exchange")
-        check_name(route.dead_letter, "queue")
-        if route.subscription is None and not self._is_exchange(route.source):
+    def queue_name(self, route: Route, known: Collection[str] = ()) -> str:
+        """Where the route's messages are, or would be. This makes nothing. `known` has queues that surely exist."""
+        _check_names(route)
+        if route.subscription is None and (route.source in known or not self._is_exchange(route.source)):
             return route.source
-        name = _names.derive(route.source, route.subscription or "redeliver")
-        check_name(name, "queue")
-        return name
+        return _subscribed_queue(route)
 
-    def wanted_arguments(self, route: Route) -> Arguments:
+    def source_arguments(self, route: Route) -> Arguments:
         given = dict(_options(route).queue_arguments)
-        arguments = _names.queue_arguments(str(given.get("x-queue-type", self._settings.queue_type)))
+        queue_type = str(given.get("x-queue-type", self._settings.queue_type))
+        arguments = _names.queue_arguments(queue_type, self._admin.version)
         return arguments | ({_SINGLE_ACTIVE: True} if route.ordered else {}) | given
 
+    @property
+    def dead_letter_arguments(self) -> Arguments:
+        return _names.dead_letter_arguments(self._settings.queue_type, self._admin.version)
+
     def declare(self, route: Route) -> Source:
-        queue = self.queue_name(route)
-        self._check(route, queue)
-        wanted = self.wanted_arguments(route)
+        buckets = _names.expected_buckets(route.policy)
+        known = self._existing(route, buckets)
+        queue = self.queue_name(route, known)
+        self._check(route, queue, known)
+        wanted = self.source_arguments(route)
         _refuse_stream(queue, wanted)
-        exists = self._admin.has_queue(queue)
+        exists = queue in known or self._admin.has_queue(queue)
         keys = self._prepare_exchange(route, queue, exists) if queue != route.source else ()
         made: list[str] = []
         if not exists:
@@ -85,24 +89,29 @@ class Topology:
         source = Source(queue, self._admin.arguments_of(queue, wanted))
         _refuse_stream(queue, source.arguments)
 
-        self._ensure(route.dead_letter, _names.queue_arguments(self._settings.queue_type), made)
-        for bucket in _names.expected_buckets(route.policy):
-            self._ensure_delay_queue(Target(queue), bucket, False, made)
-        self._secure(made)
+        if not known:
+            self._ensure(route.dead_letter, self.dead_letter_arguments, made)
+            for bucket in buckets:
+                self._ensure_delay_queue(Target(queue), bucket, False, made)
+            self._secure(made)
         self._remember()
+        self._ready.update(known)
         self._targets[route.source] = Target(route.source, queue != route.source)
+        self._targets[route.dead_letter] = Target(route.dead_letter)
         self._sources[route] = source
         return source
 
-    def target(self, destination: str) -> Target:
+    def target(self, destination: str, *, for_dead_letters: bool = False) -> Target:
         """Where a publish goes. A name that is neither a queue nor an exchange becomes a queue."""
         target = self._targets.get(destination)
         if target is None:
             check_name(destination, "queue or exchange")
-            target = Target(destination, self._is_exchange(destination))
-            if not target.is_exchange:
+            exists = self._admin.has_queue(destination)
+            target = Target(destination, not exists and self._admin.has_exchange(destination))
+            if not exists and not target.is_exchange:
                 made: list[str] = []
-                self._ensure(destination, _names.queue_arguments(self._settings.queue_type), made)
+                arguments = _names.dead_letter_arguments if for_dead_letters else _names.queue_arguments
+                self._make(destination, arguments(self._settings.queue_type, self._admin.version), made)
                 self._secure(made)
             self._remember()
             self._targets[destination] = target
@@ -115,10 +124,17 @@ class Topology:
                 self._ensure_delay_queue(target, bucket, urgent, made)
         self._secure(made)
 
+    def _existing(self, route: Route, buckets: Iterable[int]) -> list[str]:
+        """All the route's queues if none is missing, as at most starts, and else none."""
+        _check_names(route)
+        queue = route.source if route.subscription is None else _subscribed_queue(route)
+        queues = [queue, route.dead_letter, *(_names.delay_queue(Target(queue), bucket) for bucket in buckets)]
+        return queues if self._admin.has_queues(queues) else []
+
     def _is_exchange(self, name: str) -> bool:
         return not self._admin.has_queue(name) and self._admin.has_exchange(name)
 
-    def _check(self, route: Route, queue: str) -> None:
+    def _check(self, route: Route, queue: str, known: Collection[str]) -> None:
         if route.subscription is not None and self._admin.has_queue(route.source):
             raise ConfigurationError(
                 f"{route.source!r} is a RabbitMQ queue, which can't fan out to the subscription "
@@ -129,7 +145,7 @@ class Topology:
             raise ConfigurationError(f"binding_keys need an exchange, and {queue!r} is a queue; name a subscription")
         if queue == route.dead_letter:
             raise ConfigurationError(f"the queue {queue!r} can't hold its own dead letters; choose another dead_letter")
-        if self._is_exchange(route.dead_letter):
+        if route.dead_letter not in known and self._is_exchange(route.dead_letter):
             raise ConfigurationError(
                 f"{route.dead_letter!r} is a RabbitMQ exchange, where dead letters could not be read again; "
                 "name a queue as dead_letter"
@@ -186,6 +202,17 @@ class Topology:
     def _remember(self) -> None:
         if max(len(self._sources), len(self._targets), len(self._ready)) > _MOST_REMEMBERED:
             self.forget()
+
+
+def _check_names(route: Route) -> None:
+    check_name(route.source, "queue or exchange")
+    check_name(route.dead_letter, "queue")
+
+
+def _subscribed_queue(route: Route) -> str:
+    name = _names.derive(route.source, route.subscription or _names.NO_SUBSCRIPTION)
+    check_name(name, "queue")
+    return name
 
 
 def _options(route: Route) -> RabbitMQOptions:

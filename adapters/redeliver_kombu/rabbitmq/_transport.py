@@ -7,8 +7,13 @@ import selectors
 import socket
 import ssl
 import time
+from collections.abc import Mapping
+from typing import Any
 
-from redeliver_kombu.rabbitmq._settings import Settings
+import amqp.transport
+
+from redeliver.adapter import Waker, drop_after_fork
+from redeliver_kombu.rabbitmq._settings import Node
 
 _CHUNK = 2**17
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
@@ -18,28 +23,43 @@ _Selector: type[selectors.BaseSelector] = getattr(selectors, "PollSelector", sel
 
 
 class Transport:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._selector = _Selector()
+    def __init__(self, node: Node, connect_timeout: float) -> None:
+        self._node = node
+        self._connect_timeout = connect_timeout
         self.connected = False
         self.unsent = bytearray()
         self.last_read = self.last_write = time.monotonic()
+        self.waker: Waker | None = None
+        """If it is set, it can end a `wait`."""
+
+    def configure(self, tls: ssl.SSLContext | dict[str, Any] | None, socket_settings: Mapping[int, int]) -> None:
+        self._tls = tls
+        # py-amqp would have the kernel end a connection that takes no data for a second, as happens under an alarm.
+        patient = {socket.TCP_USER_TIMEOUT: 0} if hasattr(socket, "TCP_USER_TIMEOUT") else {}
+        self._socket_settings = {socket.TCP_NODELAY: 1, **patient, **socket_settings}
 
     def connect(self) -> None:
-        settings = self._settings
-        self._socket = socket.create_connection((settings.host, settings.port), settings.connect_timeout)
-        try:
-            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            if settings.tls:
-                self._socket = settings.tls.wrap_socket(self._socket, server_hostname=settings.host)
-        except BaseException:
-            self._socket.close()
-            raise
+        if isinstance(self._tls, ssl.SSLContext):
+            self._socket = self._connect_with(self._tls)
+        else:
+            opener = amqp.transport.Transport(
+                str(self._node), self._connect_timeout, self._tls, socket_settings=self._socket_settings
+            )
+            opener.connect()
+            self._socket = drop_after_fork(opener.sock)
         self._socket.setblocking(False)
-        self._selector.register(self._socket, selectors.EVENT_READ)
         self.connected = True
         self.last_read = time.monotonic()
+
+    def _connect_with(self, context: ssl.SSLContext) -> socket.socket:
+        """py-amqp has no way to take a context."""
+        with socket.create_connection((self._node.host, self._node.port), self._connect_timeout) as plain:
+            plain.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for option, value in self._socket_settings.items():
+                plain.setsockopt(socket.IPPROTO_TCP, option, value)
+            secure = context.wrap_socket(drop_after_fork(plain), server_hostname=self._node.host)
         self.write(_PROTOCOL_HEADER)
+        return drop_after_fork(secure)
 
     def write(self, data: bytes | memoryview) -> None:
         self.unsent += data
@@ -65,19 +85,14 @@ class Transport:
         self.last_read = time.monotonic()
         return data
 
-    def watch(self, alarm: socket.socket) -> None:
-        """Let data on this other socket end a `wait`."""
-        self._selector.register(alarm, selectors.EVENT_READ)
-
-    def wait(self, timeout: float) -> bool:
-        """Wait, after an empty `read`, until there is more to read or room to write. True if the alarm rang."""
-        self._selector.modify(self._socket, selectors.EVENT_READ | (selectors.EVENT_WRITE if self.unsent else 0))
-        rang = False
-        for key, _ in self._selector.select(timeout):
-            if key.fileobj is not self._socket and isinstance(key.fileobj, socket.socket):
-                key.fileobj.recv(4096)
-                rang = True
-        return rang
+    def wait(self, timeout: float) -> None:
+        """Wait, after an empty `read`, until there is more to read or room to write."""
+        if self.waker:
+            self.waker.wait(timeout, self._socket, writing=bool(self.unsent))
+            return
+        with _Selector() as selector:
+            selector.register(self._socket, selectors.EVENT_READ | (selectors.EVENT_WRITE if self.unsent else 0))
+            selector.select(timeout)
 
     def close(self) -> None:
         if self.connected:
@@ -85,5 +100,4 @@ class Transport:
             with contextlib.suppress(OSError):
                 self.flush()
             self.unsent.clear()
-            self._selector.close()
             self._socket.close()

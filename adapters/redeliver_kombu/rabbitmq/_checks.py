@@ -1,0 +1,114 @@
+"""The production checklist, as far as a client can see it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from redeliver.adapter import Finding
+from redeliver_kombu.rabbitmq._effective import Queue
+from redeliver_kombu.rabbitmq._names import DEFAULT_DELIVERY_LIMIT, SAFE_DELIVERY_LIMIT, Version
+from redeliver_kombu.rabbitmq._settings import Settings
+
+_OLDEST = (3, 13)
+_LEAST_REPLICAS = 3
+
+
+def check_connection(settings: Settings, version: Version) -> Iterator[Finding]:
+    shown = f"RabbitMQ {'.'.join(map(str, version))}"
+    if version < _OLDEST:
+        yield Finding("version", "warning", f"{shown} is not tested", "upgrade to 3.13 or later")
+    else:
+        yield Finding("version", "ok", shown)
+    if not settings.heartbeat:
+        detail = "heartbeats are off, so a worker whose network fails keeps its messages for a long time"
+        yield Finding("heartbeat", "warning", detail, "leave out heartbeat=0")
+
+
+def policies_unseen(reason: str) -> Finding:
+    return Finding(
+        "policies",
+        "warning",
+        f"a policy such as overflow=drop-head can drop retries or dead letters, and policies can't be seen: {reason}",
+        "set admin_url to the management API, or compare `rabbitmqctl list_policies` with the production checklist",
+    )
+
+
+def check_queues(
+    source: Queue | None, delays: Sequence[Queue], dead: Queue | None, version: Version
+) -> Iterator[Finding]:
+    if source:
+        yield from _or_ok("source", f"{source.name} has no limit that drops messages", _source(source, version))
+    if delays:
+        yield from _or_ok("delay queues", "they keep a retry until its source takes it", _delays(delays))
+    if dead:
+        yield from _or_ok("dead-letter queue", f"{dead.name} has no limit that drops letters", _dead_letters(dead))
+    counted = [(queue.replicas, queue.name) for queue in (source, *delays, dead) if queue and queue.replicas]
+    if counted and (fewest := min(counted))[0] < _LEAST_REPLICAS:
+        detail = f"{fewest[1]} is stored on {fewest[0]} of the {_LEAST_REPLICAS} nodes that it needs to outlast one"
+        yield Finding("replicas", "warning", detail, "use quorum queues in a cluster of three nodes or more")
+    elif counted:
+        yield Finding("replicas", "ok", f"each queue is stored on {min(counted)[0]} nodes or more")
+
+
+def _or_ok(check: str, detail: str, faults: Iterator[Finding]) -> list[Finding]:
+    return list(faults) or [Finding(check, "ok", detail)]
+
+
+def _source(queue: Queue, version: Version) -> Iterator[Finding]:
+    if queue.limit("expires") is not None:
+        detail = f"{queue.name} has expires, so it is deleted with its messages while no worker runs"
+        yield Finding("source", "warning", detail, _remove("expires", queue))
+    if queue.has_dead_letter_exchange:
+        return
+    causes = _length_limits(queue) + ["message-ttl"] * (queue.limit("message-ttl") is not None)
+    if _has_low_delivery_limit(queue, DEFAULT_DELIVERY_LIMIT if version >= (4,) else None):
+        causes.append("delivery-limit")
+    if causes:
+        detail = f"{queue.name} drops messages because of {' and '.join(causes)}"
+        yield Finding("source", "warning", detail, "give it a dead-letter exchange, or lift the limit")
+
+
+def _delays(queues: Sequence[Queue]) -> Iterator[Finding]:
+    """One policy usually covers them all, so each fault is named once."""
+    if queue := next((each for each in queues if each.is_quorum and each.drops_oldest), None):
+        detail = f"overflow=drop-head makes {queue.name} drop a retry whose source is full or down when it is due"
+        yield Finding("delay queues", "failed", detail, _remove("overflow", queue))
+    if queue := next((each for each in queues if each.limit("expires") is not None), None):
+        detail = f"{queue.name} has expires, so it is deleted with the retries that wait in it"
+        yield Finding("delay queues", "failed", detail, _remove("expires", queue))
+    if queue := next((each for each in queues if not each.is_quorum), None):
+        detail = f"{queue.name} is a classic queue, which drops a retry whose source is full or down when it is due"
+        cure = "leave out delay_queue_type=classic, and delete the delay queues when they are empty"
+        yield Finding("delay queues", "warning", detail, cure)
+
+
+def _dead_letters(queue: Queue) -> Iterator[Finding]:
+    check = "dead-letter queue"
+    for name in _length_limits(queue):
+        detail = f"{queue.name} has {name} with overflow=drop-head, so new letters push out the oldest"
+        yield Finding(check, "failed", detail, f"use overflow=reject-publish, or {_remove(name, queue)}")
+    if queue.limit("expires") is not None:
+        detail = f"{queue.name} has expires, so it is deleted with its letters while nobody reads them"
+        yield Finding(check, "failed", detail, _remove("expires", queue))
+    if (ttl := queue.limit("message-ttl")) is not None:
+        detail = f"message-ttl takes letters out of {queue.name} after {ttl / 1000:g} s"
+        yield Finding(check, "warning", detail, _remove("message-ttl", queue))
+    if "delivery-limit" in queue.policy and _has_low_delivery_limit(queue, None):
+        detail = f"{queue.name} has a delivery-limit, so looking at letters without admin_url can drop them"
+        yield Finding(check, "warning", detail, _remove("delivery-limit", queue))
+
+
+def _length_limits(queue: Queue) -> list[str]:
+    return [name for name in ("max-length", "max-length-bytes") if queue.drops_oldest and queue.limit(name) is not None]
+
+
+def _has_low_delivery_limit(queue: Queue, default: int | None) -> bool:
+    limit = default if (given := queue.limit("delivery-limit")) is None else given
+    return queue.is_quorum and limit is not None and 0 <= limit < SAFE_DELIVERY_LIMIT
+
+
+def _remove(name: str, queue: Queue) -> str:
+    if name in queue.policy:
+        policies = " or ".join(map(repr, queue.policy_names))
+        return f"take {name} out of the policy {policies}, or change its pattern so that it leaves this queue out"
+    return f"declare the queue without x-{name}"

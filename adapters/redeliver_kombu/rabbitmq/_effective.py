@@ -1,0 +1,40 @@
+"""A queue's settings as they are in force: its arguments, and the policies that apply to it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+
+@attrs.frozen
+class Queue:
+    name: str
+    arguments: Mapping[str, Any]
+    policy: Mapping[str, Any] = attrs.field(factory=dict)
+    """The user's and the operator's policy, merged. It is empty where they can't be seen."""
+
+    policy_names: tuple[str, ...] = ()
+    replicas: int | None = None
+
+    @property
+    def is_quorum(self) -> bool:
+        return self.arguments.get("x-queue-type") == "quorum"
+
+    @property
+    def drops_oldest(self) -> bool:
+        """What happens at a length limit. The policy wins on a quorum queue, and the argument on a classic one."""
+        argument, policy = self.arguments.get("x-overflow"), self.policy.get("overflow")
+        overflow = (policy or argument) if self.is_quorum else (argument or policy)
+        # A quorum queue does not know reject-publish-dlx, and falls back to its default.
+        return overflow != "reject-publish" and (self.is_quorum or overflow != "reject-publish-dlx")
+
+    @property
+    def has_dead_letter_exchange(self) -> bool:
+        return "x-dead-letter-exchange" in self.arguments or "dead-letter-exchange" in self.policy
+
+    def limit(self, name: str) -> int | None:
+        """The lower of the argument and the policy. A negative number means no limit, and any other beats it."""
+        given = [each for each in (self.arguments.get(f"x-{name}"), self.policy.get(name)) if isinstance(each, int)]
+        return min([each for each in given if each >= 0] or given, default=None)

@@ -1,0 +1,115 @@
+"""Answers questions about a route. It makes nothing and reads no message."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Mapping
+
+import attrs
+
+from redeliver import RedeliverError
+from redeliver.adapter import Finding, Route, Stats
+from redeliver_kombu.rabbitmq import _checks, _names
+from redeliver_kombu.rabbitmq._admin import Admin
+from redeliver_kombu.rabbitmq._effective import Queue
+from redeliver_kombu.rabbitmq._management import Management
+from redeliver_kombu.rabbitmq._names import Arguments, Target
+from redeliver_kombu.rabbitmq._settings import Settings
+from redeliver_kombu.rabbitmq._topology import Topology
+
+log = logging.getLogger("redeliver.rabbitmq")
+
+
+class Inspector:
+    def __init__(self, admin: Admin, topology: Topology, settings: Settings) -> None:
+        self._admin = admin
+        self._topology = topology
+        self._settings = settings
+        self._management = Management(settings.admin_api, settings.virtual_host) if settings.admin_api else None
+
+    def exists(self, route: Route) -> bool:
+        return self._admin.has_queue(self._topology.queue_name(route)) or self._admin.has_queue(route.dead_letter)
+
+    def sources(self) -> list[tuple[str, str | None]] | None:
+        return self._management.sources() if self._management else None
+
+    def stats(self, route: Route) -> Stats:
+        queue = self._topology.queue_name(route)
+        ready, _ = self._admin.depth(queue)
+        dead, readers = self._admin.depth(route.dead_letter)
+        # AMQP's count leaves out the letters that a reader holds.
+        stats = Stats(ready=ready, dead=None if readers else dead)
+        if self._management is None:
+            return stats
+        try:
+            delays = self._management.delay_queues(Target(queue))
+            if queue != route.source:
+                delays |= self._management.delay_queues(Target(route.source, is_exchange=True))
+            waiting = sum(self._admin.depth(name)[0] + overdue for name, overdue in delays.items())
+            in_flight = self._management.unacked(queue) if self._admin.has_queue(queue) else 0
+        except RedeliverError as error:
+            log.warning("some counts of %s are unknown: %s", route.source, error)
+            return stats
+        return attrs.evolve(stats, in_flight=in_flight, waiting=waiting)
+
+    def check(self, route: Route) -> Iterator[Finding]:
+        version, queue = self._admin.version, self._topology.queue_name(route)
+        yield from _checks.check_connection(self._settings, version)
+        unseen = "admin_url is not set"
+        if management := self._management:
+            try:
+                delays = list(filter(None, map(management.queue, management.delay_queues(Target(queue)))))
+                source, dead = management.queue(queue), management.queue(route.dead_letter)
+            except RedeliverError as error:
+                unseen = str(error)
+            else:
+                yield from _checks.check_queues(source, delays, dead, version)
+                if not (source and dead):
+                    detail = f"{route.dead_letter if source else queue} does not exist, so its policy can't be seen"
+                    yield Finding("policies", "warning", detail, "start a worker once, and check again")
+                return
+        yield _checks.policies_unseen(unseen)
+        source = self._as_declared(queue, self._topology.source_arguments(route))
+        found = (self._as_declared(name, wanted) for _, name, wanted in self._delay_queues(route, queue))
+        dead = self._as_declared(route.dead_letter, self._topology.dead_letter_arguments)
+        # All is well only as far as can be seen, so only faults are reported.
+        findings = _checks.check_queues(source, list(filter(None, found)), dead, version)
+        yield from (finding for finding in findings if finding.status != "ok")
+
+    def dead_letter_queue(self, name: str) -> Queue | None:
+        """The settings of a dead-letter queue that exists, or None if the broker won't tell."""
+        if self._management:
+            try:
+                if queue := self._management.queue(name):
+                    return queue
+            except RedeliverError as error:
+                log.warning("the policy of %s can't be seen: %s", name, error)
+        return self._as_declared(name, self._topology.dead_letter_arguments)
+
+    def explain(self, route: Route) -> Mapping[str, str]:
+        queue = self._topology.queue_name(route)
+        facts = {"source": f"{'queue' if queue == route.source else 'exchange'} {route.source}"}
+        facts["queue"] = self._describe(queue, self._topology.source_arguments(route))
+        if queue != route.source:
+            keys = route.options.binding_keys if route.options else ()
+            facts["bindings"] = ", ".join(keys) or "every message, unless the queue is bound already"
+        for bucket, name, wanted in self._delay_queues(route, queue):
+            facts[f"waits up to {bucket} ms"] = self._describe(name, wanted)
+        facts["dead letters"] = self._describe(route.dead_letter, self._topology.dead_letter_arguments)
+        return facts
+
+    def _delay_queues(self, route: Route, queue: str) -> Iterator[tuple[int, str, Arguments]]:
+        for bucket in _names.expected_buckets(route.policy):
+            arguments = _names.delay_arguments(Target(queue), bucket, self._settings.delay_queue_type)
+            yield bucket, _names.delay_queue(Target(queue), bucket), arguments
+
+    def _as_declared(self, name: str, guess: Arguments) -> Queue | None:
+        arguments = self._admin.arguments_of(name, guess) if self._admin.has_queue(name) else None
+        return None if arguments is None else Queue(name, arguments)
+
+    def _describe(self, queue: str, wanted: Arguments) -> str:
+        exists = self._admin.has_queue(queue)
+        arguments = (self._admin.arguments_of(queue, wanted) if exists else wanted) or {}
+        guessed = ("x-consumer-timeout", _names.ROLE) if exists else ()  # The broker doesn't compare these.
+        listed = ", ".join(f"{name}={value!r}" for name, value in arguments.items() if name not in guessed)
+        return f"{queue} ({'exists' if exists else 'to be declared'}{': ' if listed else ''}{listed})"

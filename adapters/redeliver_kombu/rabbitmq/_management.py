@@ -1,0 +1,101 @@
+"""What only the management plugin's HTTP API tells: lists, policies, and the counts that AMQP leaves out."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from redeliver import ConfigurationError
+from redeliver.adapter import AdminAPI
+from redeliver_kombu.rabbitmq import _names
+from redeliver_kombu.rabbitmq._effective import Queue
+from redeliver_kombu.rabbitmq._names import Target
+
+_PAGE = "api/queues/{}?name={}&page={}&page_size=500&columns={}"
+_COLUMNS = "name,arguments,exclusive,type,messages,messages_dlx"
+
+
+class Management:
+    def __init__(self, api: AdminAPI, virtual_host: str) -> None:
+        self._api = api
+        self._virtual_host = virtual_host
+
+    def queue(self, name: str) -> Queue | None:
+        # Without statistics the answer is current. With them it can be seconds old.
+        with _expecting_rabbitmq():
+            found = self._api.get("api/queues/{}/{}?disable_stats=true", self._virtual_host, name)
+            if found is None:
+                return None
+            return Queue(
+                name,
+                {**found["arguments"], "x-queue-type": found["type"]},
+                found.get("effective_policy_definition") or {},
+                tuple(filter(None, (found.get("policy"), found.get("operator_policy")))),
+                len(found.get("members") or ["its own node"]),
+            )
+
+    def unacked(self, name: str) -> int | None:
+        """As of the broker's latest statistics. A new queue has none yet."""
+        with _expecting_rabbitmq():
+            found = self._api.get("api/queues/{}/{}", self._virtual_host, name) or {}
+            count: int | None = found.get("messages_unacknowledged")
+            return count
+
+    def delay_queues(self, target: Target) -> dict[str, int]:
+        """The target's delay queues, each with the number of due messages that it has not been able to deliver."""
+        with _expecting_rabbitmq():
+            return {
+                found["name"]: found.get("messages_dlx") or 0
+                for found in self._queues(target.name[:50])  # The end of a long name is replaced by a hash.
+                if _delays_for(found) == target
+            }
+
+    def sources(self) -> list[tuple[str, str | None]]:
+        with _expecting_rabbitmq():
+            queues = {found["name"]: found for found in self._queues("")}
+            sources: dict[str, tuple[str, str | None]] = {
+                name: (name, None) for name, found in queues.items() if _is_source(found, f"{name}.dead" in queues)
+            }
+            for binding in self._api.get("api/bindings/{}", self._virtual_host):
+                exchange, queue = binding["source"], binding["destination"]
+                prefix = _names.derive(exchange, "")
+                if exchange and exchange not in queues and queue in sources and queue.startswith(prefix):
+                    subscription = queue.removeprefix(prefix)
+                    sources[queue] = (exchange, None if subscription == _names.NO_SUBSCRIPTION else subscription)
+        return list(sources.values())
+
+    def _queues(self, containing: str) -> Iterator[dict[str, Any]]:
+        for number in itertools.count(1):
+            page = self._api.get(_PAGE, self._virtual_host, containing, str(number), _COLUMNS)
+            yield from page["items"]
+            if number >= page["page_count"]:
+                return
+
+
+def _delays_for(found: dict[str, Any]) -> Target | None:
+    """Where a queue's messages go when they are due, if it is a delay queue."""
+    arguments = found["arguments"]
+    exchange, bucket = arguments.get("x-dead-letter-exchange"), arguments.get("x-message-ttl")
+    target = Target(exchange, True) if exchange else Target(arguments.get("x-dead-letter-routing-key", ""))
+    if bucket and any(found["name"] == _names.delay_queue(target, bucket, urgent) for urgent in (False, True)):
+        return target
+    return None
+
+
+def _is_source(found: dict[str, Any], has_dead_letters: bool) -> bool:
+    if found.get("exclusive") or found.get("type") == "stream" or ".redeliver1." in found["name"] or _delays_for(found):
+        return False
+    return has_dead_letters or not (found["name"].endswith(".dead") or _names.ROLE in found["arguments"])
+
+
+@contextlib.contextmanager
+def _expecting_rabbitmq() -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, KeyError, TypeError):
+        raise ConfigurationError(
+            "admin_url does not answer as RabbitMQ's management API does for this virtual host; "
+            "give the address of the management page, such as http://host:15672"
+        ) from None
