@@ -7,6 +7,11 @@ import redeliver
 from tests.rabbitmq.support import Stranger
 
 
+@pytest.fixture(autouse=True)
+def short_wait_for_other_readers(monkeypatch):
+    monkeypatch.setattr("redeliver_kombu.rabbitmq._browser._RIVAL_PATIENCE", 1.5)
+
+
 @pytest.fixture
 def name():
     return f"orders-{uuid.uuid4().hex[:10]}"

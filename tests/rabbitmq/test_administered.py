@@ -1,6 +1,8 @@
 """A broker with TLS, users, limits and alarms. This file sorts first, so it ends before the shared broker starts."""
 
+import contextlib
 import ssl
+import subprocess
 import time
 import traceback
 
@@ -58,19 +60,35 @@ def test_a_large_message_is_retried_over_tls(server, name, trust):
 
 
 @pytest.mark.parametrize("style", ["ours", "Celery's"])
-def test_a_client_certificate_logs_in(server, name, style):
-    manage(server, "PUT", "users/testbed", password_hash="", tags="")
-    manage(server, "PUT", "permissions/%2F/testbed", configure=".*", write=".*", read=".*")
-    cert, key, address = server.ca_file, server.home / "tls" / "key.pem", f"127.0.0.1:{server.ports['tls']}"
+def test_a_client_certificate_logs_in(server, name, style, tmp_path):
+    manage(server, "PUT", "users/till", password_hash="", tags="")
+    manage(server, "PUT", "permissions/%2F/till", configure=".*", write=".*", read=".*")
+    ca, cert, key = server.ca_file, str(tmp_path / "cert.pem"), str(tmp_path / "key.pem")
+    request = ["openssl", "req", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=till", "-keyout", key]
+    sign = ["openssl", "x509", "-req", "-set_serial", "1", "-CA", ca, "-CAkey", server.home / "tls" / "key.pem"]
+    unsigned = subprocess.run(request, capture_output=True, check=True).stdout
+    subprocess.run([*sign, "-out", cert], input=unsigned, capture_output=True, check=True)
+    address = f"127.0.0.1:{server.ports['tls']}"
     if style == "ours":
         broker = redeliver.connect(
-            f"amqps://{address}?auth_mechanism=external", ca_file=cert, cert_file=cert, key_file=key
+            f"amqps://{address}?auth_mechanism=external", ca_file=ca, cert_file=cert, key_file=key
         )
     else:
-        files = {"ca_certs": cert, "certfile": cert, "keyfile": str(key)}
+        files = {"ca_certs": ca, "certfile": cert, "keyfile": key}
         broker = redeliver.connect(f"amqp://nobody@{address}", login_method="EXTERNAL", ssl=files)
     with broker:
         assert broker.publish(name, b"x")
+
+
+def test_a_client_certificate_that_the_broker_refuses_is_named(server, tmp_path):
+    stranger = testbed.certificate(tmp_path)
+
+    def connect():
+        with contextlib.suppress(redeliver.BrokerUnavailable):  # The broker's reset can overtake its reason.
+            redeliver.connect(server.tls_url, ca_file=server.ca_file, cert_file=stranger.cert, key_file=stranger.key)
+
+    with pytest.raises(AuthenticationError, match="client's certificate"):
+        until(connect)
 
 
 @pytest.mark.parametrize("settings", [{}, {"ssl": True}, {"ssl": {"cert_reqs": ssl.CERT_REQUIRED}}])

@@ -53,6 +53,18 @@ def test_acks_in_any_order_spare_what_is_held_and_all_arrive_before_a_close(adap
         assert sorted(numbers(take(consumer, 12))) == [10, 20, *range(290, 300)]
 
 
+def test_fresh_messages_pass_those_that_are_held_and_the_window_then_narrows_again(adapter, stranger, name):
+    with contextlib.closing(adapter.consume(filled(adapter, name, 100), 10)) as consumer:
+        taken = [delivery for _ in range(4) for delivery in take(consumer, 10)]
+        assert numbers(taken) == list(range(40))
+        consumer.ack(taken)
+        taken = take(consumer, 10)
+        assert not consumer.receive(1, 0.3)
+        assert stranger.depth(name) == 50
+        consumer.ack(taken)
+    until(lambda: stranger.depth(name) == 50)
+
+
 def test_the_brokers_count_is_read_and_never_drops_a_message(adapter, name):
     route, counts = filled(adapter, name, 1), []
     for _ in range(25):

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import itertools
 import sys
+import threading
 
 import pytest
 
@@ -76,6 +77,15 @@ def test_a_pass_says_that_it_is_incomplete_while_another_holds_letters(server, n
         assert first.truncated is None
         assert sorted(int(letter.message.body) for letter in second) == list(range(removed, count))
         assert second.truncated is None
+
+
+def test_a_pass_waits_for_the_one_before_it(broker, name, monkeypatch):
+    monkeypatch.setattr("redeliver_kombu.rabbitmq._browser._RIVAL_PATIENCE", 60)
+    broker.publish_many(f"{name}.dead", bodies(10))
+    first, second = iter(broker.dead_letters(name)), broker.dead_letters(name)
+    next(first)
+    threading.Timer(0.3, first.close).start()
+    assert (len(list(second)), second.truncated) == (10, None)
 
 
 def test_a_pass_is_incomplete_if_another_client_takes_letters_meanwhile(broker, stranger, name):

@@ -20,12 +20,12 @@ from redeliver_kombu.rabbitmq import _client
 from redeliver_kombu.rabbitmq._consumer import MOST_PREFETCH
 from redeliver_kombu.rabbitmq._effective import Queue
 from redeliver_kombu.rabbitmq._link import Link
-from redeliver_kombu.rabbitmq._messages import EXCHANGE, Receipt, read_delivery
+from redeliver_kombu.rabbitmq._messages import EXCHANGE, ROUTING_KEY, Receipt, read_delivery
 from redeliver_kombu.rabbitmq._names import DEFAULT_DELIVERY_LIMIT, SAFE_DELIVERY_LIMIT
 
 _QUIET = 0.5
 _MOST_PER_CHANNEL = 1000
-_RIVAL_PATIENCE = 2.0
+_RIVAL_PATIENCE = 10.0
 _LOOK_AGAIN = "look again when it has finished"
 _CAUSES = {
     "rejected": "a consumer rejected it",
@@ -265,6 +265,8 @@ class RabbitMQBrowser(Browser):
         receipt.exchange = exchange.encode(errors="replace") if isinstance(exchange, str) else b""
         receipt.routing_key = key.encode(errors="replace")
         foreign = Header.ID not in letter.headers and EXCHANGE not in letter.headers
+        if foreign and isinstance(exchange, str) and exchange:  # So that a letter saved to a file has them too.
+            account |= {EXCHANGE: exchange, ROUTING_KEY: key}
         return attrs.evolve(letter, headers=letter.headers | account, key=key if key and foreign else None)
 
 

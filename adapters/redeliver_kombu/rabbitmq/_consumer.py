@@ -30,8 +30,12 @@ class RabbitMQConsumer(Consumer):
         self._link = link
         self._source = source
         self._held: dict[int, None] = {}  # The tags that the engine has, in rising order.
+        self._outside = 0  # How many of them earlier consumers got, and so take no room in this one's window.
+        self._last_outside = 0
         self._prefetch = min(prefetch, MOST_PREFETCH)
         self._ordered = ordered
+        # Another consumer would get nothing from a queue that has a single active one, and would break the order.
+        self._may_widen = not ordered and not source.has_single_active_consumer
         self._tag: str | None = None
         self._woken = False
         self._acked_at = self._asked_at = -math.inf
@@ -48,6 +52,8 @@ class RabbitMQConsumer(Consumer):
                 if self._tag is None:
                     self._start(link)
                     timeout = min(timeout, _TURN_INTERVAL)
+                elif self._may_widen and self._held:
+                    self._widen(link, limit)
                 self._await_message(link, timeout)
             deliveries = [read_delivery(inbox.popleft()) for _ in range(min(limit, len(inbox)))]
         for delivery in deliveries:
@@ -59,6 +65,8 @@ class RabbitMQConsumer(Consumer):
         tags = [delivery.receipt.tag for delivery in deliveries]
         for tag in tags:
             del held[tag]
+        if self._outside:
+            self._outside -= sum(tag <= self._last_outside for tag in tags)
         # One ack covers a tag and all before it, so it may reach only as far as the oldest that is still held.
         oldest = next(iter(held), 2**64)
         self._acked_at = time.monotonic()
@@ -104,6 +112,18 @@ class RabbitMQConsumer(Consumer):
             return
         link.channel.basic_qos(0, self._prefetch, False)
         self._tag = link.channel.basic_consume(self._source.queue)
+
+    def _widen(self, link: Link, limit: int) -> None:
+        """Let fresh messages pass those that only wait, once those fill half of the window.
+
+        A consumer's prefetch can't change. But a new consumer has its own, and a cancelled one keeps what it holds.
+        """
+        room = self._prefetch - (len(self._held) - self._outside)
+        if min(limit, self._prefetch) - room > self._prefetch // 2:
+            # In this order, because a queue with auto-delete goes with its last consumer.
+            old, self._tag = self._tag, link.channel.basic_consume(self._source.queue)
+            link.channel.basic_cancel(old)
+            self._outside, self._last_outside = len(self._held), next(reversed(self._held))
 
     def _take_turn(self, link: Link) -> bool:
         """Stand in for a single active consumer, which can't be added to a queue that exists.

@@ -265,6 +265,8 @@ class Link:
                 f"the certificate of {broker} is not trusted ({error.verify_message}); "
                 "check the host name, or name its authority with ca_file"
             )
+        if isinstance(error, ssl.SSLError) and re.search(r"ALERT_(\w*CERTIFICATE|UNKNOWN_CA)", text):
+            return AuthenticationError(f"{broker} refused the client's certificate ({text}); check cert_file")
         scheme = "amqps" if settings.tls else "amqp"
         return BrokerUnavailable(f"can't connect to {broker} ({text}); check that it runs and serves {scheme}:// there")
 
