@@ -4,34 +4,50 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
 
 from redeliver import AuthenticationError, ConfigurationError, PublishError
-from redeliver.adapter import Adapter, Browser, Capabilities, Consumer, Header, Outgoing, Route
-from redeliver_activemq import _names, _sender
-from redeliver_activemq._artemis import UNMOVABLE, ArtemisConsumer, warn_if_crashes_drop
-from redeliver_activemq._browser import CLASSIC_SHARED, ArtemisBrowser, ClassicBrowser
+from redeliver.adapter import Adapter, Browser, Capabilities, Consumer, Finding, Header, Outgoing, Route, Stats
+from redeliver_activemq import _fields, _names, _sender
+from redeliver_activemq._artemis_browser import ArtemisBrowser
+from redeliver_activemq._artemis_consumer import UNMOVABLE, ArtemisConsumer
+from redeliver_activemq._artemis_inspector import ArtemisInspector
+from redeliver_activemq._classic_browser import CLASSIC_SHARED, ClassicBrowser
+from redeliver_activemq._classic_inspector import ClassicInspector
 from redeliver_activemq._connection import Dialer, Refused
 from redeliver_activemq._consumer import WAITING_WINDOW, ClassicConsumer
+from redeliver_activemq._management import Management
 from redeliver_activemq._messages import Encoder
 from redeliver_activemq._names import Destination
 from redeliver_activemq._options import ActiveMQOptions
+from redeliver_activemq._pool import Pool
 from redeliver_activemq._scheduler import has_scheduler
 from redeliver_activemq._settings import Settings
+from redeliver_activemq._statistics import Statistics
 
 log = logging.getLogger("redeliver.activemq")
 
 # Classic's scheduler ticks twice a second and syncs its store three times a job. A retry this short does without it:
 # the copy comes straight back, and the worker holds it until it is due.
 _SHORT_RETRY = 0.25
+_LETTER_ROOM = 1536  # Bytes that a published frame leaves free, for the headers that its dead letter can't do without.
 _NO_SCHEDULER = 'set schedulerSupport="true" on the <broker> element of activemq.xml'
 
 
 def _broker_retries(route: Route) -> bool:
     return route.options is not None and route.options.mode == "broker"
+
+
+def _shipped_frame_size(server: str) -> int | None:
+    """STOMP can't ask for the limit. Before 5.19.9 and 6.2.8, Classic shipped with 100 MiB."""
+    found = re.match(r"ActiveMQ/(\d{1,4})\.(\d{1,4})\.(\d{1,4})", server)
+    version = tuple(map(int, found.groups())) if found else ()
+    return _sender.SHIPPED_FRAME_SIZE if (5, 19, 9) <= version < (6,) or version >= (6, 2, 8) else None
 
 
 class ActiveMQAdapter(Adapter):
@@ -42,7 +58,9 @@ class ActiveMQAdapter(Adapter):
     def __init__(self, url: str, **settings: Any) -> None:
         self._settings = Settings.parse(url, settings)
         self._dialer = Dialer(self._settings)
-        self._pool = _sender.Pool(self._dialer)
+        self._pool = Pool(self._dialer)
+        self._management = Management(self._pool)
+        self._statistics = Statistics(self._pool)
         self._checked: set[Route] = set()
         self._warned = False
         self._learn()
@@ -50,19 +68,21 @@ class ActiveMQAdapter(Adapter):
     def declare(self, route: Route) -> None:
         self._learn()
         queue, dead_letters = self._queues(route)
+        if self._artemis and route not in self._checked:
+            inspector = ArtemisInspector(self._management)
+            if fault := inspector.prepare(queue):
+                log.warning("%s; %s", fault.detail, fault.cure)
+            inspector.prepare(dead_letters)
         self._create(queue)
         if self._artemis:
             # A message can be moved only to a queue that exists. A worker needs no permission to read that queue.
             with contextlib.suppress(AuthenticationError):
                 self._create(dead_letters)
-        if route not in self._checked:
-            if _broker_retries(route):
-                from redeliver_activemq import _broker_mode  # It loads the exports, which no other mode needs.
+        if _broker_retries(route) and route not in self._checked:
+            from redeliver_activemq import _broker_mode  # It loads the exports, which no other mode needs.
 
-                _broker_mode.check(self._dialer.open, route)
-            elif self._artemis:
-                warn_if_crashes_drop(self._dialer, queue)
-            self._checked.add(route)
+            _broker_mode.check(self._dialer.open, route)
+        self._checked.add(route)
         if route.policy.retries and not _broker_retries(route):
             self._warn_without_scheduler()
 
@@ -72,7 +92,7 @@ class ActiveMQAdapter(Adapter):
             if target.topic and not target.virtual:
                 raise ConfigurationError(f"this broker would ignore a delay on {destination}; {_NO_SCHEDULER}")
             self._warn_without_scheduler()
-        results = self._send(target, messages)
+        results = self._send(target, messages, limit=(self._frame_size or math.inf) - _LETTER_ROOM)
         if results and isinstance(results[0], _sender.Denied) and all(results):
             raise AuthenticationError(str(results[0]))
         return results
@@ -85,7 +105,7 @@ class ActiveMQAdapter(Adapter):
             )
 
         readable = [copy for copy in copies if not _unreadable(copy)]
-        results = iter(self._send(self._queues(route)[0], readable, self.capabilities.early))
+        results = iter(self._send(self._queues(route)[0], readable, shortest_delay=self.capabilities.early))
         return [instead(copy) if _unreadable(copy) else next(results) for copy in copies]
 
     def send_dead_letters(self, route: Route, copies: Sequence[Outgoing]) -> Sequence[Exception | None]:
@@ -108,7 +128,7 @@ class ActiveMQAdapter(Adapter):
         connection = self._dialer.open(heartbeats=True)
         try:
             if connection.artemis:
-                artemis = ArtemisConsumer(connection, queue, self._dialer, dead_letters)
+                artemis = ArtemisConsumer(connection, queue, self._management, dead_letters)
                 artemis.start(prefetch)
                 return artemis
             classic = ClassicConsumer(connection, queue)
@@ -119,7 +139,33 @@ class ActiveMQAdapter(Adapter):
             raise
 
     def browse(self, route: Route) -> Browser:
-        return (ArtemisBrowser if self._artemis else ClassicBrowser)(self._dialer, route, *self._queues(route))
+        if self._artemis:
+            return ArtemisBrowser(self._dialer, route, *self._queues(route), self._management)
+        return ClassicBrowser(self._dialer, route, *self._queues(route), self._statistics)
+
+    def exists(self, route: Route) -> bool | None:
+        found = [self._inspector().has(queue) for queue in self._queues(route)]
+        if True in found or None in found:
+            return True in found or None
+        # The broker may have deleted both for being empty, and still have letters in a queue of its own.
+        with contextlib.closing(self.browse(route)) as browser:
+            return bool(browser.read(1))
+
+    def sources(self) -> Sequence[tuple[str, str | None]] | None:
+        return self._inspector().sources()
+
+    def stats(self, route: Route) -> Stats:
+        return self._inspector().stats(*self._queues(route))
+
+    def check(self, route: Route) -> Sequence[Finding]:
+        subscribed = _names.parse(route.source).topic
+        findings = list(self._inspector().check(*self._queues(route), subscribed=subscribed))
+        if not self.capabilities.delays:
+            detail = f"the broker shows no scheduler, so retries wait in the workers, up to {WAITING_WINDOW:,} in each"
+            findings.append(Finding("scheduler", "warning", detail, _NO_SCHEDULER))
+        elif not self._artemis:
+            findings.append(Finding("scheduler", "ok", "the broker holds retries until they are due"))
+        return findings
 
     def capabilities_for(self, route: Route) -> Capabilities:
         if _broker_retries(route):
@@ -163,12 +209,18 @@ class ActiveMQAdapter(Adapter):
         with self._pool.borrow() as connection:
             delays = connection.artemis or (has_scheduler(connection) if scheduler is None else scheduler)
         self._artemis, self._server = connection.artemis, connection.server.partition(" ")[0]
+        self._frame_size = self._settings.max_frame_size or _shipped_frame_size(self._server)
         self.capabilities = Capabilities(
             delays=delays,
             early=_SHORT_RETRY if delays and not connection.artemis else 0.0,
             subscriptions=True,
             ordering=True,
+            properties=_fields.NAMES,
+            max_message_size=self._frame_size or Capabilities().max_message_size,
         )
+
+    def _inspector(self) -> ArtemisInspector | ClassicInspector:
+        return ArtemisInspector(self._management) if self._artemis else ClassicInspector(self._statistics)
 
     def _queues(self, route: Route) -> tuple[Destination, Destination]:
         if _broker_retries(route) and self._artemis:
@@ -196,15 +248,11 @@ class ActiveMQAdapter(Adapter):
             ) from None
 
     def _send(
-        self, destination: Destination, messages: Sequence[Outgoing], shortest_delay: float = 0.0
+        self, destination: Destination, messages: Sequence[Outgoing], *, shortest_delay: float = 0, limit: float = 0
     ) -> list[Exception | None]:
-        if not messages:
-            return []
-        # Artemis gives a copy for one subscription to all, if its connection has ever sent to their address.
-        with self._pool.borrow(destination.address and destination.name) as connection:
-            delays = self.capabilities.delays
-            encoder = Encoder(destination, connection.artemis, scheduler=delays, shortest_delay=shortest_delay)
-            return _sender.send(connection, encoder, messages)
+        encoder = Encoder(destination, self._artemis, scheduler=self.capabilities.delays, shortest_delay=shortest_delay)
+        # The shipped limit is only a guess, and a guess must not hold back the copy of a message that the broker took.
+        return _sender.send(self._pool, encoder, messages, limit or self._settings.max_frame_size or math.inf)
 
     def _warn_without_scheduler(self) -> None:
         if not self.capabilities.delays and not self._warned:

@@ -5,11 +5,10 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
-import os
 import re
 import ssl
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Self
 
 import attrs
@@ -18,18 +17,8 @@ from redeliver import AuthenticationError, BrokerUnavailable, ConfigurationError
 from redeliver_activemq._frames import Frame, NotStomp, Parser
 from redeliver_activemq._names import Destination
 from redeliver_activemq._settings import Settings
-from redeliver_activemq._stream import Stream
-
-# Otherwise stomp.py looks this machine's name up when it is imported, which hangs where DNS does.
-_SKIP_SCAN = "STOMP_SKIP_HOSTNAME_SCAN"
-_borrowed = _SKIP_SCAN not in os.environ
-os.environ.setdefault(_SKIP_SCAN, "1")
-try:
-    import stomp.protocol
-    import stomp.utils
-finally:
-    if _borrowed:
-        del os.environ[_SKIP_SCAN]
+from redeliver_activemq._stomp import Outbox, agree_heartbeats
+from redeliver_activemq._stream import Heartbeats, Stream
 
 _DENIED = re.compile(r"not authorized|password is invalid|SecurityException|Security Error|AMQ229(03[12]|213)")
 
@@ -38,26 +27,14 @@ class Refused(BrokerUnavailable):
     """The broker answered with an ERROR frame."""
 
 
-class _Outbox:
-    """The transport that stomp.py's protocol writes to."""
-
-    vhost = None
-
-    def __init__(self, address: tuple[str, int]) -> None:
-        self.current_host_and_port = address
-        self.pieces: list[bytes] = []
-
-    def set_listener(self, name: str, listener: object) -> None:
-        """The protocol listens only in order to run its own heartbeats, which the stream sends instead."""
-
-    def transmit(self, frame: stomp.utils.Frame) -> None:
-        self.pieces += stomp.utils.convert_frame(frame)
+class HungUp(BrokerUnavailable):
+    """The broker closed the connection, and gave no reason."""
 
 
 class Connection:
     """For one thread at a time. Its methods raise `BrokerUnavailable` or `AuthenticationError`."""
 
-    def __init__(self, settings: Settings, address: tuple[str, int], *, heartbeats: bool = False) -> None:
+    def __init__(self, settings: Settings, address: tuple[str, int], heartbeats: Heartbeats | None) -> None:
         self.settings = settings
         self.address = address
         self.name = f"[{address[0]}]:{address[1]}" if ":" in address[0] else f"{address[0]}:{address[1]}"
@@ -66,8 +43,9 @@ class Connection:
         """RECEIPT and ERROR frames by the receipt that they answer."""
         self.serials = itertools.count(1)
         self._parser = Parser()
-        self._outbox = _Outbox(address)
-        self._protocol = stomp.protocol.Protocol12(self._outbox, auto_content_length=False)
+        self._outbox = Outbox(address)
+        self._protocol = self._outbox.protocol
+        self._heartbeats = heartbeats
         self._failure: RedeliverError | None = None
         self._longest_silence: float | None = None
         try:
@@ -75,13 +53,15 @@ class Connection:
         except ssl.SSLCertVerificationError as error:
             cure = "pass its authority's certificate as ca_file, and use a host name that the certificate lists"
             raise ConfigurationError(f"{self.name} is not trusted ({error.verify_message}); {cure}") from None
-        except OSError as error:
-            raise BrokerUnavailable(f"{self.name}: {error.strerror or error}") from None
+        except (OSError, UnicodeError) as error:  # The latter is for a host name that IDNA can't encode.
+            raise BrokerUnavailable(f"{self.name}: {getattr(error, 'strerror', None) or error}") from None
         try:
-            self.server = self._log_in(heartbeats)
+            self.server = self._log_in()
         except BaseException:
-            self.stream.close()
+            self.abandon()
             raise
+        self.scheduler: bool | None = None
+        """Whether the broker was seen to run its scheduler. That can't change while the connection lasts."""
         self.artemis = self.server.startswith("ActiveMQ-Artemis/")
 
     def __enter__(self) -> Self:
@@ -136,6 +116,20 @@ class Connection:
         self._protocol.send_frame(command, {**headers, "receipt": receipt}, body)
         self._confirm(receipt)
 
+    def encode_send(self, headers: dict[str, str], body: bytes) -> bytes:
+        """A SEND frame for `write`."""
+        self._protocol.send(headers["destination"], body, headers=headers)
+        return self._outbox.take()
+
+    def settle(self, frames: Iterable[Frame], *, failed: bool = False) -> None:
+        """ACK these messages in one write, or NACK them."""
+        # On Artemis a producer's header can replace `ack`, which is the same as the message's id.
+        name = "message-id" if self.artemis else "ack"
+        answer = self._protocol.nack if failed else self._protocol.ack
+        for frame in frames:
+            answer(frame.get(name))
+        self.write(self._outbox.take())
+
     def await_answers(self, count: int) -> None:
         """Wait until `answers` has this many, for as long as they keep coming."""
         while (have := len(self.answers)) < count:
@@ -156,7 +150,10 @@ class Connection:
         try:
             self.stream.write(frames, self.settings.timeout)
         except OSError as error:
-            raise self._lost(error.strerror or str(error)) from None
+            with contextlib.suppress(OSError):
+                while self.stream.read(0):  # The broker may have sent receipts and a reason before it hung up.
+                    pass
+            raise self._broken(error) from None
 
     def read(self, timeout: float) -> bool:
         """Sort some input into `messages` and `answers`. Return False if there was none."""
@@ -165,7 +162,7 @@ class Connection:
             if self.stream.read(timeout):
                 return True
         except OSError as error:
-            raise self._lost(error.strerror or str(error)) from None
+            raise self._broken(error) from None
         if self._longest_silence and time.monotonic() - self.stream.heard_at > self._longest_silence:
             raise self._lost(f"it sent no heartbeat for {self._longest_silence:g} s")
         return False
@@ -196,10 +193,12 @@ class Connection:
 
     def abandon(self) -> None:
         self._lost("it was closed")
+        if self._heartbeats:
+            self._heartbeats.discard(self.stream)
         self.stream.close()
 
-    def _log_in(self, heartbeats: bool) -> str:
-        settings = self.settings
+    def _log_in(self) -> str:
+        settings, heartbeats = self.settings, self._heartbeats
         period = round(settings.heartbeat * 1000)
         offer = (period, period // 3) if heartbeats else (0, 0)
         self._protocol.connect(settings.username, settings.password, headers={"heart-beat": "{},{}".format(*offer)})
@@ -208,9 +207,9 @@ class Connection:
         if not server.startswith("ActiveMQ"):
             raise ConfigurationError(f"{self.name} is {server[:60]!r}, and stomp:// is for ActiveMQ Classic or Artemis")
         if agreed := re.fullmatch(r"(\d{1,12}),(\d{1,12})", welcome.get("heart-beat")):
-            send, expect = stomp.utils.calculate_heartbeats(agreed.groups(), offer)
+            send, expect = agree_heartbeats(agreed.groups(), offer)
             if heartbeats:
-                self.stream.beat_every(min(send or period, int(agreed[2]) or period, period) / 3000)
+                heartbeats.add(self.stream, min(send or period, int(agreed[2]) or period, period) / 3000)
             self._longest_silence = max(expect * 3 / 1000, settings.heartbeat) if expect else None
         return server
 
@@ -228,8 +227,7 @@ class Connection:
                 self.answers[frame.raw.get("receipt-id", "")] = frame
 
     def _send(self, timeout: float) -> float:
-        pieces, self._outbox.pieces = self._outbox.pieces, []
-        self.write(b"".join(pieces))
+        self.write(self._outbox.take())
         return time.monotonic() + timeout
 
     def _confirm(self, receipt: str) -> None:
@@ -252,8 +250,12 @@ class Connection:
         if self._failure:
             raise type(self._failure)(*self._failure.args)
 
-    def _lost(self, why: str) -> RedeliverError:
-        self._failure = self._failure or BrokerUnavailable(f"{self.name}: {why}")
+    def _broken(self, error: OSError) -> RedeliverError:
+        kind = BrokerUnavailable if isinstance(error, TimeoutError) else HungUp
+        return self._lost(error.strerror or str(error), kind)
+
+    def _lost(self, why: str, kind: type[BrokerUnavailable] = BrokerUnavailable) -> RedeliverError:
+        self._failure = self._failure or kind(f"{self.name}: {why}")
         return type(self._failure)(*self._failure.args)
 
 
@@ -264,6 +266,7 @@ class Dialer:
         self.settings = settings
         self.address = settings.hosts[0]
         self._login = settings
+        self._heartbeats = Heartbeats()
 
     def open(self, *, heartbeats: bool = False) -> Connection:
         hosts = self.settings.hosts
@@ -271,7 +274,7 @@ class Dialer:
         failures = []
         for address in hosts[first:] + hosts[:first]:
             try:
-                connection = self._log_in(address, heartbeats)
+                connection = self._log_in(address, self._heartbeats if heartbeats else None)
             except BrokerUnavailable as error:
                 failures.append(str(error))
             else:
@@ -284,10 +287,10 @@ class Dialer:
             f"can't reach ActiveMQ ({'; '.join(failures)}); check that it runs and that the port serves {kind}"
         )
 
-    def _log_in(self, address: tuple[str, int], heartbeats: bool) -> Connection:
+    def _log_in(self, address: tuple[str, int], heartbeats: Heartbeats | None) -> Connection:
         login = self._login
         try:
-            return Connection(login, address, heartbeats=heartbeats)
+            return Connection(login, address, heartbeats)
         except AuthenticationError:
             # Against the standard, Classic unescapes credentials; and a broker names itself only after the login.
             plain = self.settings
@@ -295,6 +298,6 @@ class Dialer:
             other = attrs.evolve(plain, username=username, password=password) if login is plain else plain
             if other == login:
                 raise
-        connection = Connection(other, address, heartbeats=heartbeats)
+        connection = Connection(other, address, heartbeats)
         self._login = other
         return connection

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from redeliver import RedeliverError
 from redeliver.adapter import Consumer, Delivery, Header
 from redeliver_activemq._connection import Connection
-from redeliver_activemq._messages import may_be_opaque, settling, to_delivery
+from redeliver_activemq._messages import may_be_opaque, to_delivery
 from redeliver_activemq._names import Destination
 
 OPAQUE = "this is a JMS Map, Object or Stream message, whose body STOMP can't carry"
@@ -88,10 +88,10 @@ class ClassicConsumer(StompConsumer):
         return deliveries
 
     def ack(self, deliveries: Sequence[Delivery]) -> None:
-        self._connection.write(settling("ACK", [d.receipt for d in deliveries if d.unreadable is None], False))
+        self._connection.settle(delivery.receipt for delivery in deliveries if delivery.unreadable is None)
         # No copy can stand in for these, so the broker is told to dead-letter the originals.
         if opaque := [delivery for delivery in deliveries if delivery.unreadable is not None]:
             self.reject(opaque)
 
     def reject(self, deliveries: Sequence[Delivery]) -> None:
-        self._connection.write(settling("NACK", [delivery.receipt for delivery in deliveries], False))
+        self._connection.settle((delivery.receipt for delivery in deliveries), failed=True)

@@ -1,7 +1,7 @@
 """Reads STOMP frames from a stream of bytes.
 
-stomp.py's parser is not used for this: its time is quadratic in a body's size, it runs two regular expressions on every
-header, and it ends a frame at a NUL in a header or a text, both of which these brokers pass on.
+stomp.py's reader is not used, because it ends a frame at a NUL in a header or a text, and both brokers pass those on.
+tests/activemq/test_own_pieces.py shows that.
 """
 
 from __future__ import annotations

@@ -1,22 +1,22 @@
-"""Turns MESSAGE frames into deliveries, and outgoing messages into SEND frames."""
+"""Turns MESSAGE frames into deliveries, and outgoing messages into the headers of SEND frames."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 import math
 import re
 from typing import Any
 
 from redeliver import MessageTooLarge
-from redeliver.adapter import Delivery, Header, Outgoing
+from redeliver.adapter import Delivery, Header, Outgoing, pack_headers, unpack_headers
+from redeliver_activemq import _fields
 from redeliver_activemq._frames import Frame, escape, unescape
 from redeliver_activemq._names import Destination
 
-# Headers that the broker would obey, damage or refuse travel as one JSON object, cut into pieces numbered from 0.
-_PACKED = f"{Header.PREFIX}packed_"
-_FIRST_PIECE = f"{_PACKED}0"
-_PIECE = 4_000
+# Headers that the broker would obey, damage or refuse travel as one JSON object, cut into numbered pieces.
+_FIRST_PIECE = f"{Header.PREFIX}packed_0"
 CLASSIC_LINE, _CLASSIC_COUNT = 9_500, 600  # Classic drops a connection at 10,240 bytes a line, or at 1,000 headers.
 _ARTEMIS_HEADERS = 200_000  # Characters. All headers must fit the journal's buffer, as UTF-16.
 
@@ -30,13 +30,9 @@ _OWN = frozenset(
     }
 )
 _OWN_PREFIXES = ("AMQ_SCHEDULED", "_AMQ", "__AMQ", "__HDR_", "JMSXGroup", "JMSXDeliveryCount", "JMSXUserID")
-_PLAIN_NAME = re.compile(
-    rf"(?!JMS|AMQ|{_PACKED})[^\W\U00010000-\U0010ffff][^\s:\\\x00-\x1f\U00010000-\U0010ffff]{{0,150}}"
-)
+_PLAIN_NAME = re.compile(r"(?!JMS|AMQ)[^\W\U00010000-\U0010ffff][^\s:\\\x00-\x1f\U00010000-\U0010ffff]{0,150}")
 # Classic stores headers in Java's modified UTF-8 and reads them back as UTF-8, which garbles NULs and emoji.
 _UNSAFE = re.compile(r"[\0\ud800-\udfff\U00010000-\U0010ffff]")
-# Classic parses a reply-to, and gives any other form back changed.
-_CLASSIC_REPLY_TO = re.compile(r"/(queue|topic|remote-temp-queue|remote-temp-topic)/[^\s,?]+")
 _TEXTUAL = re.compile(r"text/|[^;]*[/+](json|xml)\s*(;|$)", re.IGNORECASE)
 _FROM_STOMP = re.compile(r"\\c-1\\c\d+\\c\d+$")  # Classic gives every STOMP producer the session number -1.
 
@@ -54,8 +50,10 @@ def _is_plain(name: str) -> bool:
 def to_delivery(frame: Frame, artemis: bool) -> Delivery:
     raw = frame.raw
     headers: dict[str, Any] = {name: unescape(raw[name]) for name in _shown(tuple(raw))}
+    for name in _fields.published(headers):  # These were not published as headers.
+        headers.pop(_fields.TEXT_FIELDS.get(name, ""), None)
     if _FIRST_PIECE in headers:
-        _unpack(headers)
+        headers = unpack_headers(headers)
     content_type, key = raw.get("content-type"), raw.get("_AMQ_GROUP_ID")
     return Delivery(
         frame.body,
@@ -66,21 +64,8 @@ def to_delivery(frame: Frame, artemis: bool) -> Delivery:
         key and unescape(key),
         content_type and unescape(content_type),
         int(raw.get("redelivered") == "true"),
+        properties=_fields.read(frame, headers),
     )
-
-
-def _unpack(headers: dict[str, Any]) -> None:
-    names: list[str] = []
-    while (name := f"{_PACKED}{len(names)}") in headers:
-        names.append(name)
-    try:
-        packed = json.loads("".join(headers[name] for name in names))
-    except (ValueError, RecursionError):
-        return
-    if isinstance(packed, dict) and all(isinstance(value, str) for value in packed.values()):
-        for name in names:
-            del headers[name]
-        headers.update(packed)
 
 
 def is_text(frame: Frame, artemis: bool) -> bool:
@@ -99,69 +84,68 @@ def may_be_opaque(frame: Frame, artemis: bool) -> bool:
 
 
 class Encoder:
-    """Writes the SEND frames for one destination."""
+    """Gives the headers of the SEND frames for one destination."""
 
     def __init__(self, destination: Destination, artemis: bool, *, scheduler: bool, shortest_delay: float = 0) -> None:
+        self.destination = destination
         self._artemis = artemis
         self._scheduler = scheduler
         self._shortest_delay = shortest_delay
-        self._start = f"SEND\ndestination:{escape(destination.wire(artemis))}\npersistent:true\n"
+        self._routing = {"destination": destination.wire(artemis), "persistent": "true"}
         if artemis:
-            self._start += f"destination-type:{destination.routing()}\n"
+            self._routing["destination-type"] = destination.routing()
 
-    def encode(self, message: Outgoing, receipt: str) -> tuple[bytes, bytes, bytes]:
-        lines = [self._start, f"receipt:{receipt}\n"]
-        self._add_headers(lines, message.headers)
+    def headers(self, message: Outgoing) -> dict[str, str]:
+        receipt = message.original.receipt if message.original else None
+        original = receipt if isinstance(receipt, Frame) else None
+        headers = self._carried(message, original) | self._routing
         if self._scheduler and message.delay > self._shortest_delay:
-            lines.append(f"AMQ_SCHEDULED_DELAY:{math.ceil(message.delay * 1000)}\n")
+            headers["AMQ_SCHEDULED_DELAY"] = str(math.ceil(message.delay * 1000))
         # A group belongs to one subscription. With no scheduler, waiting copies go to another one.
         if message.key and (self._scheduler or Header.DUE not in message.headers):
-            lines.append(f"JMSXGroupID:{escape(_UNSAFE.sub('?', message.key[:1024]))}\n")
+            headers["JMSXGroupID"] = _UNSAFE.sub("?", message.key[:1024])
         if message.content_type and len(message.content_type) <= 1024 and not _UNSAFE.search(message.content_type):
-            lines.append(f"content-type:{escape(message.content_type)}\n")
-        frame = message.original.receipt if message.original else None
-        if isinstance(frame, Frame):
-            text = is_text(frame, self._artemis)
-            # Not `expires`: from its first failure on, only the policy may end a message.
-            for name in ("priority", "timestamp"):
-                if (value := frame.raw.get(name, "")).isdecimal():
-                    lines.append(f"{name}:{value}\n")
-        else:
-            text = bool(message.content_type and _TEXTUAL.match(message.content_type))
-        lines.append(self._framing(message.body, text))
-        head = "".join(lines)
-        if self._artemis and len(head) > _ARTEMIS_HEADERS:
+            headers["content-type"] = message.content_type
+        text = is_text(original, self._artemis) if original else bool(_TEXTUAL.match(message.content_type or ""))
+        headers |= self._framing(message.body, text)
+        if self._artemis and sum(map(len, headers)) + sum(map(len, headers.values())) > _ARTEMIS_HEADERS:
             raise MessageTooLarge(f"Artemis can't store over {_ARTEMIS_HEADERS:,} characters of headers; use the body")
-        return head.encode(), message.body, b"\0"
+        return headers
 
-    def _add_headers(self, lines: list[str], headers: dict[str, Any]) -> None:
-        packed = {}
-        for name, value in headers.items():
-            text = str(value)
-            line = f"{name}:{escape(text)}\n"
-            if _is_plain(name) and not _UNSAFE.search(text) and (self._artemis or _suits_classic(line, len(lines))):
-                lines.append(line)
-            else:
-                packed[name] = text
-        if packed:
-            whole = json.dumps(packed, separators=(",", ":"))
-            for number, at in enumerate(range(0, len(whole), _PIECE)):
-                lines.append(f"{_PACKED}{number}:{escape(whole[at : at + _PIECE])}\n")
+    def _carried(self, message: Outgoing, original: Frame | None) -> dict[str, str]:
+        """The message's own headers and its JMS fields."""
+        headers = {name: str(value) for name, value in message.headers.items()}
+        if properties := _fields.to_publish(message, original, self._artemis):
+            headers.pop(Header.PROPERTIES, None)
+            headers = {Header.PROPERTIES: json.dumps(properties, separators=(",", ":")), **headers}
+        taken = {_fields.TEXT_FIELDS.get(name) for name in properties}
+        count = itertools.count()
 
-    def _framing(self, body: bytes, text: bool) -> str:
+        def fits(name: str, value: str) -> bool:
+            room = self._artemis or next(count) < _CLASSIC_COUNT
+            return room and name not in taken and _is_plain(name) and self._keeps(name, value)
+
+        fields = _fields.native(properties, original, self._artemis)
+        return pack_headers(headers, fits) | {name: value for name, value in fields.items() if self._keeps(name, value)}
+
+    def _keeps(self, name: str, value: str) -> bool:
+        """Whether the broker gives this value back as it was sent."""
+        if _UNSAFE.search(value):
+            return False
+        if self._artemis:
+            return True
+        if name == "reply-to" and not _fields.CLASSIC_REPLY_TO.fullmatch(value):
+            return False
+        return len(value) < CLASSIC_LINE // 4 or len(f"{name}:{escape(value)}\n".encode()) < CLASSIC_LINE
+
+    def _framing(self, body: bytes, text: bool) -> dict[str, str]:
         """A body with no length becomes a JMS TextMessage, and one with a length a BytesMessage."""
         if text and _is_utf8(body):
             if body and b"\0" not in body:
-                return "\n"
+                return {}
             if not self._artemis:
-                return f"amq-msg-type:text\ncontent-length:{len(body)}\n\n"
-        return f"content-length:{len(body)}\n\n"
-
-
-def _suits_classic(line: str, count: int) -> bool:
-    if line.startswith("reply-to:") and not _CLASSIC_REPLY_TO.fullmatch(unescape(line[9:-1])):
-        return False
-    return count < _CLASSIC_COUNT and (len(line) < CLASSIC_LINE // 3 or len(line.encode()) < CLASSIC_LINE)
+                return {"amq-msg-type": "text", "content-length": str(len(body))}
+        return {"content-length": str(len(body))}
 
 
 def _is_utf8(body: bytes) -> bool:
@@ -169,10 +153,3 @@ def _is_utf8(body: bytes) -> bool:
         return body.isascii() or bool(body.decode())
     except UnicodeDecodeError:
         return False
-
-
-def settling(command: str, frames: list[Frame], artemis: bool) -> bytes:
-    """ACK or NACK frames for one write."""
-    # On Artemis a producer's header can replace `ack`, which is the same as the message's id.
-    name = "message-id" if artemis else "ack"
-    return "".join([f"{command}\nid:{frame.raw[name]}\n\n\0" for frame in frames]).encode()

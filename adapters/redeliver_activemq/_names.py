@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from redeliver import ConfigurationError
@@ -11,6 +12,9 @@ from redeliver import ConfigurationError
 _VIRTUAL = "VirtualTopic."
 # Lists, wildcards and options in a name would make the broker use other destinations than the one that was meant.
 _SPECIAL = re.compile(r"[,*>#?\x00-\x1f\x7f]|::|://|^[\s/]|\s$|^$")
+_DEAD = "DLQ."
+# The brokers' own queues, and those of the broker-driven mode's probe.
+_NO_SOURCE = re.compile(r"ActiveMQ\.|activemq\.|redeliver\.probe\.|DLQ(\.|$)|ExpiryQueue$|\$")
 
 
 class Destination(NamedTuple):
@@ -80,8 +84,8 @@ def dead_letter_name(source: str, subscription: str | None) -> str:
     """The name that Classic's `individualDeadLetterStrategy` gives too."""
     destination = parse(source)
     if destination.topic:
-        return f"DLQ.Consumer.{subscription or 'redeliver'}.{destination.name}"
-    return f"DLQ.{destination.name}"
+        return f"{_DEAD}Consumer.{subscription or 'redeliver'}.{destination.name}"
+    return f"{_DEAD}{destination.name}"
 
 
 def dead_letter_queue(name: str) -> Destination:
@@ -89,3 +93,22 @@ def dead_letter_queue(name: str) -> Destination:
     if destination.topic:
         raise ConfigurationError(f"the dead-letter destination {name} is a topic, which keeps nothing; name a queue")
     return destination
+
+
+def sources_among(queues: Iterable[str], *, artemis: bool) -> list[tuple[str, str | None]]:
+    """The source and subscription of each queue. A source counts even if only its default dead letters are left."""
+    found: set[tuple[str, str | None]] = set()
+    for name in {queue.removeprefix(_DEAD) for queue in queues}:
+        if _NO_SOURCE.match(name) or _SPECIAL.search(name):
+            continue
+        parts = re.fullmatch(r"Consumer\.([^.]+)\.(.+)", name)
+        if parts and (artemis or parts[2].startswith(_VIRTUAL)):
+            found.add((f"/topic/{parts[2]}", parts[1]))
+        else:
+            found.add((canonical(f"/queue/{name}"), None))
+    return sorted(found, key=lambda pair: (pair[0], pair[1] or ""))
+
+
+def quoted(*texts: str) -> str:
+    """A selector's literals, with commas between them."""
+    return ",".join("'" + text.replace("'", "''") + "'" for text in texts)

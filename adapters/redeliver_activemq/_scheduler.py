@@ -9,6 +9,12 @@ _NOWHERE = "ID:redeliver:0:0"
 
 
 def has_scheduler(connection: Connection) -> bool:
+    if connection.scheduler is None:
+        connection.scheduler = _probe(connection)
+    return connection.scheduler
+
+
+def _probe(connection: Connection) -> bool:
     """Only a scheduler accepts a delayed message for a temporary queue that doesn't exist.
 
     The transaction is aborted, so this waits for no tick and leaves no job. In doubt the answer is no, which is safe.

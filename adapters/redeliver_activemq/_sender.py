@@ -1,102 +1,104 @@
-"""Sends batches, each in one write, and collects their receipts."""
+"""Sends batches, each in one write, and collects their receipts.
+
+No transaction is used: one that holds a delayed message loses it if the broker is killed. Nor would one save Classic's
+disk sync for each receipt, and without receipts a refused message could go unnoticed.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import threading
-import time
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Sequence
 
-from redeliver import AuthenticationError, MessageTooLarge, PublishError, PublishUnknown, RedeliverError
+from redeliver import (
+    AuthenticationError,
+    BrokerUnavailable,
+    MessageTooLarge,
+    PublishError,
+    PublishUnknown,
+    RedeliverError,
+)
 from redeliver.adapter import Outgoing
-from redeliver_activemq._connection import Connection, Dialer
+from redeliver_activemq._connection import Connection, HungUp
 from redeliver_activemq._messages import Encoder
+from redeliver_activemq._pool import Pool
 
-_MOST_IDLE = 16
-_LONGEST_IDLE = 30.0  # These connections have no heartbeats, and Artemis closes such a one after 60 s.
+SHIPPED_FRAME_SIZE = 10 * 2**20
+_TOO_LARGE = re.compile(r"maximum (frame size|data length)|frame size of", re.IGNORECASE)
+_CURE = (
+    "store the data elsewhere and send a reference, or raise wireFormat.maxFrameSize on the broker's connector "
+    "and connect with the same max_frame_size"
+)
 
 
 class Denied(PublishError):
     """The user may not send to this destination."""
 
 
-class Pool:
-    """Lends each caller a connection of its own, so that a destination that is full holds up nobody else."""
-
-    def __init__(self, dialer: Dialer) -> None:
-        self._dialer = dialer
-        self._lock = threading.Lock()
-        self._idle: list[tuple[str | None, float, Connection]] = []
-        self._closed = False
-
-    @contextlib.contextmanager
-    def borrow(self, purpose: str | None = None) -> Iterator[Connection]:
-        """A connection is only ever lent for one `purpose`."""
-        connection = self._take(purpose) or self._dialer.open()
-        try:
-            yield connection
-        except BaseException:
-            connection.abandon()
-            raise
-        with self._lock:
-            self._idle.append((purpose, time.monotonic(), connection))
-            surplus = self._idle.pop(0)[2] if self._closed or len(self._idle) > _MOST_IDLE else None
-        if surplus:
-            surplus.close(wait=False)
-
-    def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            idle, self._idle = self._idle, []
-        for _, _, connection in idle:
-            connection.close(wait=False)
-
-    def _take(self, purpose: str | None) -> Connection | None:
-        while True:
-            with self._lock:
-                found = next((entry for entry in reversed(self._idle) if entry[0] == purpose), None)
-                if found is None:
-                    return None
-                self._idle.remove(found)
-            _, since, connection = found
-            if time.monotonic() - since < _LONGEST_IDLE and connection.address == self._dialer.address:
-                with contextlib.suppress(RedeliverError):
-                    while connection.read(0):  # Finds out whether the broker has hung up meanwhile.
-                        pass
-                    return connection
-            connection.close(wait=False)
+class _CutOff(PublishUnknown):
+    """The broker hung up, and a frame of the batch seems to have been too large for it."""
 
 
-def send(connection: Connection, encoder: Encoder, messages: Sequence[Outgoing]) -> list[Exception | None]:
-    """No transaction is used: one that holds a delayed message loses it if the broker is killed.
+def send(pool: Pool, encoder: Encoder, messages: Sequence[Outgoing], limit: float) -> list[Exception | None]:
+    """A frame of over `limit` bytes is not sent."""
+    destination = encoder.destination
 
-    Nor would one save Classic's disk sync for each receipt, and without receipts a refused message could go unnoticed.
-    """
+    def attempt(batch: Sequence[Outgoing]) -> list[Exception | None]:
+        # Artemis gives a copy for one subscription to all, if its connection has ever sent to their address.
+        with pool.borrow(destination.address and destination.name) as connection:
+            return _send_batch(connection, encoder, batch, limit)
+
+    results = attempt(messages) if messages else []
+    # Classic does not say which frame it was. Sent alone, each message gets a result of its own.
+    with contextlib.suppress(BrokerUnavailable):
+        for index, message in enumerate(messages):
+            if isinstance(results[index], _CutOff):
+                [results[index]] = attempt([message])
+                if isinstance(results[index], _CutOff):
+                    size = len(message.body)
+                    results[index] = MessageTooLarge(f"the broker hangs up on this message of {size:,} bytes; {_CURE}")
+    return results
+
+
+def _send_batch(
+    connection: Connection, encoder: Encoder, messages: Sequence[Outgoing], limit: float
+) -> list[Exception | None]:
     results: list[Exception | None] = [None] * len(messages)
     waiting: dict[str, int] = {}
-    pieces: list[bytes] = []
+    frames: list[bytes] = []
     for index, message in enumerate(messages):
         receipt = str(next(connection.serials))
         try:
-            pieces += encoder.encode(message, receipt)
+            frame = connection.encode_send({**encoder.headers(message), "receipt": receipt}, message.body)
+            if len(frame) > limit:
+                raise MessageTooLarge(f"the message is {len(frame):,} bytes, and the limit is {limit:,}; {_CURE}")
         except MessageTooLarge as error:
             results[index] = error
         else:
             waiting[receipt] = index
+            frames.append(frame)
     lost = None
     try:
-        connection.write(b"".join(pieces))
+        connection.write(b"".join(frames))
         connection.await_answers(len(waiting))
     except RedeliverError as error:
         lost = error
         connection.abandon()
+    # The broker's reason may be lost as it hangs up, and a proxy gives none.
+    oversized = isinstance(lost, HungUp) and not connection.artemis and max(map(len, frames)) > SHIPPED_FRAME_SIZE
     for receipt, index in waiting.items():
         answer = connection.answers.pop(receipt, None)
         if answer is None:
-            unknown = f"the broker did not confirm the message ({lost}); it is down, or the destination is full"
-            results[index] = Denied(str(lost)) if isinstance(lost, AuthenticationError) else PublishUnknown(unknown)
+            results[index] = _unanswered(lost, oversized)
         elif answer.command == "ERROR":
             refusal = connection.refusal(answer)
             results[index] = (Denied if isinstance(refusal, AuthenticationError) else PublishError)(str(refusal))
             connection.abandon()  # The broker may be about to close it.
     return results
+
+
+def _unanswered(lost: RedeliverError | None, oversized: bool) -> PublishError:
+    if isinstance(lost, AuthenticationError):
+        return Denied(str(lost))
+    kind = _CutOff if oversized or _TOO_LARGE.search(str(lost)) else PublishUnknown
+    return kind(f"the broker did not confirm the message ({lost}); it is down, or the destination is full")

@@ -1,46 +1,41 @@
 """A socket that never blocks without a deadline.
 
-It stands in for stomp.py's transport, which hands every frame over from a thread of its own, makes one system call for
-each frame sent, leaves Nagle's algorithm on, and can deadlock because it reads and writes TLS from two threads at once.
+It stands in for stomp.py's transport, whose `send` waits for ever on a broker that has stopped reading, and whose
+reader cuts frames at the wrong NUL. tests/activemq/test_own_pieces.py shows both.
 """
 
 from __future__ import annotations
 
 import contextlib
-import selectors
 import socket
 import ssl
 import threading
 import time
 from collections.abc import Callable
 
+from redeliver.adapter import Waker, drop_after_fork
+
 _CHUNK = 2**18
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
-# `poll` needs no descriptor of its own, and unlike `select` it takes descriptors over 1023.
-_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
 class Stream:
-    """One thread at a time reads and writes; any may call `wake`. Every failure is an `OSError`."""
+    """One thread at a time reads and writes; any may call `wake` and `beat`. Every failure is an `OSError`."""
 
     def __init__(
         self, host: str, port: int, tls: ssl.SSLContext | None, timeout: float, on_data: Callable[[bytes], None]
     ) -> None:
         with contextlib.ExitStack() as cleanup:
-            self._socket = cleanup.enter_context(socket.create_connection((host, port), timeout))
+            self._socket = cleanup.enter_context(drop_after_fork(socket.create_connection((host, port), timeout)))
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if tls:
-                self._socket = cleanup.enter_context(tls.wrap_socket(self._socket, server_hostname=host))
-            self._bell, self._ringer = (cleanup.enter_context(end) for end in socket.socketpair())
-            self._selector = cleanup.enter_context(_Selector())
-            for end in (self._socket, self._bell, self._ringer):
-                end.setblocking(False)
-            self._selector.register(self._socket, selectors.EVENT_READ)
-            self._selector.register(self._bell, selectors.EVENT_READ)
+                secured = tls.wrap_socket(self._socket, server_hostname=host)
+                self._socket = cleanup.enter_context(drop_after_fork(secured))
+            self._socket.setblocking(False)
+            self._waker = cleanup.enter_context(contextlib.closing(Waker()))
             self._cleanup = cleanup.pop_all()
         self._on_data = on_data
         self._lock = threading.RLock()  # Keeps the heartbeats' thread out of a frame, and out of OpenSSL.
-        self._closed = threading.Event()
         self._unsent_beat = False
         self.woken = False
         self.heard_at = time.monotonic()
@@ -49,7 +44,7 @@ class Stream:
         """Pass on one piece of input. Return False if none came before the timeout or a `wake`."""
         if self._read_ready():
             return True
-        return timeout > 0 and self._wait(timeout) and self._read_ready()
+        return timeout > 0 and self._waker.wait(timeout, self._socket) and self._read_ready()
 
     def write(self, data: bytes, timeout: float) -> None:
         """Send everything, unless the broker takes nothing for `timeout` seconds."""
@@ -63,47 +58,32 @@ class Stream:
                     rest = rest[self._socket.send(rest[:_CHUNK]) :]
                     deadline = time.monotonic() + timeout
                 except _WOULD_BLOCK:
-                    if time.monotonic() > deadline:
+                    if (remaining := deadline - time.monotonic()) < 0:
                         raise TimeoutError(f"it took no data for {timeout:g} s") from None
                     # The broker may not read on until its own output is read.
-                    self._selector.modify(self._socket, selectors.EVENT_READ | selectors.EVENT_WRITE)
-                    try:
-                        self.read(max(deadline - time.monotonic(), 0.001))
-                    finally:
-                        self._selector.modify(self._socket, selectors.EVENT_READ)
+                    if not self._read_ready():
+                        self._waker.wait(remaining, self._socket, writing=True)
 
-    def beat_every(self, interval: float) -> None:
-        """Send heartbeats from a thread, so that they go on while the owner waits for another connection."""
-
-        def beat() -> None:
-            while not self._closed.wait(interval):
-                # If the socket is full, data is on its way; if it is broken, the owner finds out.
-                with self._lock, contextlib.suppress(OSError):
+    def beat(self) -> None:
+        """Send a heartbeat, without a wait."""
+        # If the lock is held or the socket is full, data is on its way. If the socket is broken, the owner finds out.
+        if self._lock.acquire(timeout=0.01):
+            try:
+                with contextlib.suppress(OSError):
                     self._unsent_beat = True
                     self._socket.send(b"\n")
                     self._unsent_beat = False
-
-        threading.Thread(target=beat, name="redeliver-stomp-heartbeat", daemon=True).start()
+            finally:
+                self._lock.release()
 
     def wake(self) -> None:
         if not self.woken:
             self.woken = True
-            with contextlib.suppress(OSError):
-                self._ringer.send(b"!")
+            self._waker.wake()
 
     def close(self) -> None:
-        self._closed.set()
         with self._lock:
             self._cleanup.close()
-
-    def _wait(self, timeout: float) -> bool:
-        ready = False
-        for key, _ in self._selector.select(timeout):
-            if key.fileobj is self._bell:
-                self._bell.recv(4096)
-            else:
-                ready = True
-        return ready
 
     def _read_ready(self) -> bool:
         try:
@@ -116,3 +96,39 @@ class Stream:
         self.heard_at = time.monotonic()
         self._on_data(data)
         return True
+
+
+class Heartbeats:
+    """One thread beats for all of an adapter's streams, so that beats go on while their owners do something else."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._intervals: dict[Stream, float] = {}
+        self._running = False
+
+    def add(self, stream: Stream, interval: float) -> None:
+        with self._changed:
+            self._intervals[stream] = interval
+            self._changed.notify()
+            if not self._running:
+                threading.Thread(target=self._run, name="redeliver-stomp-heartbeat", daemon=True).start()
+                self._running = True
+
+    def discard(self, stream: Stream) -> None:
+        with self._changed:
+            if self._intervals.pop(stream, None):
+                self._changed.notify()
+
+    def _run(self) -> None:
+        last = time.monotonic()
+        while streams := self._await_turn(last):
+            last = time.monotonic()
+            for stream in streams:
+                stream.beat()
+
+    def _await_turn(self, last: float) -> list[Stream]:
+        with self._changed:
+            while self._intervals and (wait := last + min(self._intervals.values()) - time.monotonic()) > 0:
+                self._changed.wait(wait)
+            self._running = bool(self._intervals)
+            return list(self._intervals)

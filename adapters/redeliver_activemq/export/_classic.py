@@ -45,6 +45,8 @@ def classic_xml(
                 enableAudit=False,
             ),
             queue=name,
+            # A subscription's queue that was deleted for being idle misses what is published.
+            gcInactiveDestinations=False,
         )
         for name, letters in queues.items()
     )

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-import json
 import logging
 import random
 import time
 from collections.abc import Sequence
 
 from redeliver.adapter import Delivery
-from redeliver_activemq._connection import Connection, Dialer
+from redeliver_activemq._connection import Connection
 from redeliver_activemq._consumer import OPAQUE, StompConsumer
-from redeliver_activemq._management import Management
-from redeliver_activemq._messages import may_be_opaque, settling
+from redeliver_activemq._management import Management, decode
+from redeliver_activemq._messages import may_be_opaque
 from redeliver_activemq._names import Destination
 
 log = logging.getLogger("redeliver.activemq")
@@ -29,24 +27,11 @@ _MOVE_PATIENCE = 3.0
 
 def opaque_ids(management: Management, queue: str) -> set[str] | None:
     """The ids of the Map, Object and Stream messages that consumers hold, or `None` if the broker won't say."""
-    listing = management.call(queue, "listDeliveringMessagesAsJSON")
+    listing = decode(management.call(queue, "listDeliveringMessagesAsJSON"))
     if listing is None:
         return None
-    held = (message for consumer in json.loads(listing) for message in consumer["elements"])
+    held = (message for consumer in listing for message in consumer["elements"])
     return {str(message["messageID"]) for message in held if message.get("type") in _OPAQUE_TYPES}
-
-
-def warn_if_crashes_drop(dialer: Dialer, queue: Destination) -> None:
-    with contextlib.closing(Management(dialer)) as management:
-        settings = management.address_settings(queue.address or queue.name)
-    if settings is None or settings.get("maxDeliveryAttempts") == -1:
-        return
-    if not (settings.get("deadLetterAddress") or settings.get("DLA")):  # Older versions use the short name.
-        log.warning(
-            "Artemis drops a message of %s once it was prefetched in max-delivery-attempts crashes or lost "
-            "connections; in its address-setting, give it a dead-letter-address or set max-delivery-attempts to -1",
-            queue.name,
-        )
 
 
 class ArtemisConsumer(StompConsumer):
@@ -55,9 +40,11 @@ class ArtemisConsumer(StompConsumer):
     So each is done only at a moment when the engine holds nothing.
     """
 
-    def __init__(self, connection: Connection, queue: Destination, dialer: Dialer, dead_letters: Destination) -> None:
+    def __init__(
+        self, connection: Connection, queue: Destination, management: Management, dead_letters: Destination
+    ) -> None:
         super().__init__(connection, queue)
-        self._dialer = dialer
+        self._management = management
         self._dead_letters = dead_letters
         self._held = 0
         self._to_move: list[Delivery] = []
@@ -93,7 +80,7 @@ class ArtemisConsumer(StompConsumer):
     def ack(self, deliveries: Sequence[Delivery]) -> None:
         self._held -= len(deliveries)
         self._to_move += [delivery for delivery in deliveries if delivery.unreadable is not None]
-        self._connection.write(settling("ACK", [d.receipt for d in deliveries if d.unreadable is None], True))
+        self._connection.settle(delivery.receipt for delivery in deliveries if delivery.unreadable is None)
 
     def close(self) -> None:
         super().close()
@@ -123,8 +110,7 @@ class ArtemisConsumer(StompConsumer):
         self.start(self._prefetch)
 
     def _identify(self, suspects: list[Delivery]) -> None:
-        with contextlib.closing(Management(self._dialer)) as management:
-            opaque = opaque_ids(management, self._queue.name)
+        opaque = opaque_ids(self._management, self._queue.name)
         for delivery in suspects:
             if opaque is None and not self._connection.settings.empty_is_text:
                 delivery.unreadable = (
@@ -138,10 +124,9 @@ class ArtemisConsumer(StompConsumer):
         """Another worker may get the message first. It then steps aside too, and one of them is able to move it."""
         ids, self._to_move = [int(delivery.id or 0) for delivery in self._to_move], []
         deadline = time.monotonic() + _MOVE_PATIENCE * random.uniform(1, 2)
-        with contextlib.closing(Management(self._dialer)) as management:
-            queue, target = self._queue.name, self._dead_letters.name
-            while ids := [n for n in ids if not management.call(queue, "moveMessage", n, target)]:
-                if time.monotonic() > deadline:
-                    log.warning("could not move messages %s from %s to %s, so they may come again", ids, queue, target)
-                    return
-                time.sleep(0.1)
+        queue, target = self._queue.name, self._dead_letters.name
+        while ids := [n for n in ids if not self._management.call(queue, "moveMessage", n, target)]:
+            if time.monotonic() > deadline:
+                log.warning("could not move messages %s from %s to %s, so they may come again", ids, queue, target)
+                return
+            time.sleep(0.1)

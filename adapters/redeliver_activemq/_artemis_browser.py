@@ -1,0 +1,90 @@
+"""Artemis has no browser over STOMP. A pass subscribes, acks only what is removed, and unsubscribes."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Sequence
+
+from redeliver import AuthenticationError
+from redeliver.adapter import Delivery, Route
+from redeliver_activemq._artemis_inspector import ArtemisInspector
+from redeliver_activemq._browser import Pass, StompBrowser
+from redeliver_activemq._connection import Dialer
+from redeliver_activemq._management import Management
+from redeliver_activemq._names import Destination
+
+_QUIET = 1.0
+# Of an address that is paging, Artemis hands out 20 MB at a time by default. It counts headers twice, as UTF-16.
+_SURE_BYTES = 10_000_000
+
+
+class ArtemisBrowser(StompBrowser):
+    def __init__(
+        self, dialer: Dialer, route: Route, source: Destination, dead_letters: Destination, management: Management
+    ) -> None:
+        super().__init__(dialer, route, source, dead_letters)
+        self._management = management
+        self._held_bytes = 0
+
+    def remove(self, letters: Sequence[Delivery]) -> None:
+        self._connection.settle(letter.receipt for letter in letters)
+        self._removed += len(letters)
+        self._held_bytes -= sum(letter.receipt.size for letter in letters)
+
+    def _all(self) -> Pass:
+        count = self._count(self._dead_letters, None)
+        if count or not self._management.permitted():  # A SUBSCRIBE would create the queue.
+            yield from self._listing(self._dead_letters, None, count)
+        for strays in ArtemisInspector(self._management).strays(self._source, self._dead_letters):
+            with contextlib.suppress(AuthenticationError):  # The broker's own queues may be closed to this user.
+                yield from self._listing(*strays)
+
+    def _count(self, queue: Destination, selector: str | None) -> int | None:
+        management = self._management
+        if selector is None:
+            count = management.attribute(queue.name, "messageCount")
+        else:  # The first of these leaves out what consumers hold.
+            parts = [
+                management.call(queue.name, name, selector) for name in ("countMessages", "countDeliveringMessages")
+            ]
+            count = None if None in parts else sum(parts)
+        return count if isinstance(count, int) else None
+
+    def _listing(self, queue: Destination, selector: str | None, expected: int | None) -> Pass:
+        connection = self._connection
+        subscription = connection.attach(queue, -1, selector)
+        try:
+            seen, removed, heard_at, self._held_bytes = 0, self._removed, time.monotonic(), 0
+            while expected is None or seen < expected:
+                if frame := connection.next_message(_QUIET):
+                    seen += 1
+                    self._held_bytes += frame.size
+                    yield frame
+                    heard_at = time.monotonic()
+                    continue
+                yield None  # A broker that has paged letters out sends more only after acks.
+                quiet = time.monotonic() - heard_at
+                if expected is None:
+                    if quiet > 2 * _QUIET:
+                        self._suspect_paging(queue)
+                        break
+                elif (self._count(queue, selector) or 0) <= seen - (self._removed - removed):
+                    break  # The others have expired, or another client has removed them.
+                elif quiet > connection.settings.timeout / 3:
+                    self.truncated = (
+                        f"Artemis sent {seen:,} of the {expected:,} messages in {queue.name}; another client holds the "
+                        "others, or they are paged out: stop that client, raise max-read-page-bytes, or remove some"
+                    )
+                    break
+            yield None
+        finally:
+            # Any other way to leave costs letters one of their max-delivery-attempts.
+            connection.unsubscribe(subscription)
+
+    def _suspect_paging(self, queue: Destination) -> None:
+        if self._held_bytes > _SURE_BYTES:
+            self.truncated = (
+                f"Artemis went quiet after {self._held_bytes:,} bytes of {queue.name}, as it does when letters are "
+                "paged out; grant the `manage` permission, so that the queue's length can be checked"
+            )

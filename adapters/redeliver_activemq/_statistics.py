@@ -1,0 +1,92 @@
+"""What Classic tells a STOMP client about its queues: through the statistics plugin, or else through advisories."""
+
+from __future__ import annotations
+
+import time
+from typing import NamedTuple
+from xml.etree import ElementTree
+
+from redeliver import AuthenticationError, BrokerUnavailable
+from redeliver_activemq._connection import Connection, Refused
+from redeliver_activemq._pool import Pool
+
+_QUESTION = "ActiveMQ.Statistics.Destination."
+_ANYONE_THERE = f"/remote-temp-queue/{_QUESTION}none.{_QUESTION}List.End.With.Null"  # The answer is one empty map.
+_REPLIES = "/temp-topic/redeliver.replies"
+# The replies' own topic is a temporary one, so a broker that sends advisories at all has one to send.
+_ADVISORIES = "/topic/ActiveMQ.Advisory.Queue,/topic/ActiveMQ.Advisory.TempTopic"
+_END = "redeliverEnd"
+_ASK_AGAIN_AFTER = 30.0
+
+
+class Counts(NamedTuple):
+    size: int = 0
+    in_flight: int = 0
+    expired: int = 0
+
+
+class Statistics:
+    """Any thread may ask. An answer is `None` if the broker can't tell, or if this user may not ask."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._absent_until = 0.0
+
+    def counts(self, *patterns: str) -> dict[str, Counts] | None:
+        """The queues that exist with these names, or all of them for `>`."""
+        if time.monotonic() < self._absent_until:  # Each refusal costs a line in the broker's log.
+            return None
+        try:
+            with self._pool.borrow(_REPLIES) as connection:
+                replies = connection.subscribe(_REPLIES, {"transformation": "jms-map-xml"})
+                # With no plugin the question would become a queue. So first see whether anything answers at all.
+                _ask(connection, _ANYONE_THERE)
+                if not _gather(connection):
+                    raise Refused("nothing answered")
+                for pattern in patterns:
+                    _ask(connection, f"/queue/{_QUESTION}{pattern}")
+                answers = _gather(connection)
+                connection.unsubscribe(replies)
+            return dict(map(_read_counts, answers))
+        except (AuthenticationError, Refused, ElementTree.ParseError, KeyError, ValueError):
+            self._absent_until = time.monotonic() + _ASK_AGAIN_AFTER
+            return None
+
+    def queues(self, *patterns: str) -> set[str] | None:
+        """The names of the queues. Those that the patterns leave out may be among them."""
+        counts = self.counts(*patterns)
+        return self._advised() if counts is None else set(counts)
+
+    def _advised(self) -> set[str] | None:
+        """The broker tells a new subscriber of these topics about every destination that it has."""
+        try:
+            with self._pool.dialer.open() as connection:
+                connection.subscribe(_REPLIES)
+                connection.subscribe(_ADVISORIES, {"transformation": "jms-advisory-xml"})
+                advisories = [ElementTree.fromstring(body) for body in _gather(connection)]
+        except (AuthenticationError, Refused, ElementTree.ParseError):
+            return None
+        added = (advisory for advisory in advisories if advisory.findtext("operationType") == "0")
+        queues = (advisory.find("destination[@class='ActiveMQQueue']") for advisory in added)
+        return {queue.findtext("string", "") for queue in queues if queue is not None} if advisories else None
+
+
+def _ask(connection: Connection, destination: str) -> None:
+    connection.request("SEND", {"destination": destination, "reply-to": _REPLIES})
+
+
+def _gather(connection: Connection) -> list[bytes]:
+    """The bodies that are on their way. A message of our own comes behind them, so their end needs no timeout."""
+    connection.request("SEND", {"destination": _REPLIES, _END: "true", "content-length": "0"})
+    bodies = []
+    while frame := connection.next_message(connection.settings.timeout):
+        if _END in frame.raw:
+            return bodies
+        bodies.append(frame.body)
+    raise BrokerUnavailable(f"{connection.name} did not list its queues in time")
+
+
+def _read_counts(answer: bytes) -> tuple[str, Counts]:
+    values = {name.text: value.text or "" for name, value in ElementTree.fromstring(answer)}
+    counts = Counts(*(max(int(values[name]), 0) for name in ("size", "inflightCount", "expiredCount")))
+    return values["destinationName"].removeprefix("queue://"), counts
