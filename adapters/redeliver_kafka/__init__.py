@@ -1,1 +1,5 @@
-"""Kafka, through confluent-kafka."""
+"""Apache Kafka, on confluent-kafka: `kafka://` and `kafka+ssl://`."""
+
+from redeliver_kafka._adapter import KafkaAdapter
+
+__all__ = ["KafkaAdapter"]

@@ -1,0 +1,141 @@
+"""The adapter."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from redeliver import BrokerUnavailable, PublishError
+from redeliver.adapter import Adapter, Capabilities, Consumer, Finding, Outgoing, Route, Stats
+from redeliver_kafka import _checks, _conventions, _names, _records, _rungs
+from redeliver_kafka._admin import Admin
+from redeliver_kafka._browser import KafkaBrowser
+from redeliver_kafka._census import Census
+from redeliver_kafka._consumer import KafkaConsumer
+from redeliver_kafka._producer import Producer
+from redeliver_kafka._records import Record
+from redeliver_kafka._settings import Settings
+from redeliver_kafka._topics import Topics
+
+_LOOK_AGAIN = 60.0
+
+
+class KafkaAdapter(Adapter):
+    """Apache Kafka. A source is a topic, and a subscription is a consumer group."""
+
+    capabilities = Capabilities(
+        subscriptions=True, ordering=True, properties=_records.WRITABLE, max_message_size=1_000_000
+    )
+
+    def __init__(self, url: str, **settings: Any) -> None:
+        self._settings = Settings(url, settings)
+        self.capabilities = attrs.evolve(self.capabilities, max_message_size=self._settings.max_message_size)
+        self._admin = Admin(self._settings)
+        self._producer = Producer(self._settings)
+        self._topics = Topics(self._settings, self._admin)
+        self._census = Census(self._admin, self.browse)
+        self._largest_copy: dict[Route, int | None] = {}
+        self._partitions: dict[str, tuple[int, float]] = {}
+        """Of each destination, with the time at which to look again."""
+
+    def declare(self, route: Route) -> None:
+        self._largest_copy[route] = self._topics.declare(route)
+
+    def capabilities_for(self, route: Route) -> Capabilities:
+        size = self._largest_copy.get(route)
+        return self.capabilities if size is None else attrs.evolve(self.capabilities, max_message_size=size)
+
+    def dead_letter_name(self, source: str, subscription: str | None) -> str:
+        """Spring's name. As there, the subscriptions share it, and each letter names its group."""
+        return f"{source}-dlt"
+
+    def send(self, destination: str, messages: Sequence[Outgoing]) -> Sequence[Exception | None]:
+        partitions = self._partitions_of(destination)
+
+        def make(message: Outgoing) -> Record:
+            return self._producer.spread(_records.to_record(message, stays_with_source=False), partitions)
+
+        results = self._send(destination, messages, make, copies=False)
+        if any(results):
+            self._partitions[destination] = partitions, 0.0
+        return results
+
+    def send_retries(self, route: Route, copies: Sequence[Outgoing]) -> Sequence[Exception | None]:
+        def make(copy: Outgoing) -> Record:
+            record = _records.to_record(copy, stays_with_source=True)
+            record.partition = _rungs.rung_for(copy.delay)
+            return record
+
+        return self._send(_names.retry_topic(route), copies, make, copies=True)
+
+    def send_dead_letters(self, route: Route, copies: Sequence[Outgoing]) -> Sequence[Exception | None]:
+        def make(letter: Outgoing) -> Record:
+            record = _records.to_record(letter, stays_with_source=True)
+            record.headers += _conventions.spring_headers(route, letter)
+            return record
+
+        return self._send(route.dead_letter, copies, make, copies=True)
+
+    def consume(self, route: Route, prefetch: int) -> Consumer:
+        return KafkaConsumer(self._settings, self._admin, self._producer, route)
+
+    def browse(self, route: Route) -> KafkaBrowser:
+        return KafkaBrowser(self._settings, self._admin, self._producer, self._topics, route)
+
+    def explain(self, route: Route) -> Mapping[str, str]:
+        return self._topics.explain(route)
+
+    def exists(self, route: Route) -> bool:
+        return self._census.exists(route)
+
+    def sources(self) -> Sequence[tuple[str, str | None]]:
+        return self._census.sources()
+
+    def stats(self, route: Route) -> Stats:
+        return self._census.stats(route)
+
+    def check(self, route: Route) -> Sequence[Finding]:
+        return _checks.check(self._settings, self._admin, route)
+
+    def close(self) -> None:
+        self._producer.close()
+        self._admin.close()
+
+    def _partitions_of(self, destination: str) -> int:
+        count, look_at = self._partitions.get(destination, (0, 0.0))
+        if time.monotonic() >= look_at:
+            try:
+                self._topics.ensure_destination(destination)
+                count = self._producer.partitions(destination)
+            except BrokerUnavailable:
+                if not count:  # Otherwise the node that was asked may be the only one that is down.
+                    raise
+            self._partitions[destination] = count, time.monotonic() + (_LOOK_AGAIN if count else 0.0)
+        return count
+
+    def _send(
+        self, topic: str, messages: Sequence[Outgoing], make: Callable[[Outgoing], Record], *, copies: bool
+    ) -> list[Exception | None]:
+        results: list[Exception | None] = [None] * len(messages)
+        records: dict[int, Record] = {}
+        for index in _to_be_sent(messages):
+            try:
+                records[index] = make(messages[index])
+            except PublishError as error:
+                results[index] = error
+        sent = self._producer.send(topic, list(records.values()), may_squeeze=copies)
+        for index, result in zip(records, sent, strict=True):
+            results[index] = result
+        return results
+
+
+def _to_be_sent(messages: Sequence[Outgoing]) -> Sequence[int]:
+    """All, but for dead letters that another redrive has just sent."""
+    originals = [message.original for message in messages if message.original is not None]
+    browser = getattr(originals[0].receipt, "owner", None) if len(originals) == len(messages) > 0 else None
+    if not isinstance(browser, KafkaBrowser):
+        return range(len(messages))
+    return [index for index, mine in enumerate(browser.claim(originals)) if mine]

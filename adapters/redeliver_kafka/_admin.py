@@ -1,0 +1,262 @@
+"""Questions to the cluster, and changes to its topics."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeVar
+
+import attrs
+from confluent_kafka import (
+    ConsumerGroupTopicPartitions,
+    IsolationLevel,
+    KafkaError,
+    KafkaException,
+    TopicCollection,
+    TopicPartition,
+)
+from confluent_kafka.admin import AdminClient, ConfigResource, OffsetSpec
+from confluent_kafka.cimpl import NewTopic
+
+from redeliver import BrokerUnavailable, RedeliverError
+from redeliver.adapter import drop_after_fork
+from redeliver_kafka import _errors
+from redeliver_kafka._offsets import Checkpoint
+from redeliver_kafka._settings import Settings
+
+log = logging.getLogger("redeliver.kafka")
+
+_Key = TypeVar("_Key")
+_Futures = Mapping[_Key, concurrent.futures.Future[Any]]
+
+_LONGEST_QUESTION = 10.0
+_DOWN_FOR = 2.0
+_PASSING = (
+    KafkaError._TRANSPORT,
+    KafkaError.COORDINATOR_LOAD_IN_PROGRESS,
+    KafkaError.COORDINATOR_NOT_AVAILABLE,
+    KafkaError.LEADER_NOT_AVAILABLE,
+    KafkaError.NOT_CONTROLLER,
+    KafkaError.NOT_COORDINATOR,
+    KafkaError.NOT_LEADER_FOR_PARTITION,
+    KafkaError.OFFSET_NOT_AVAILABLE,
+)
+
+
+@attrs.frozen
+class Topic:
+    name: str
+    id: str
+    partitions: int
+    replicas: int
+    """Of the partition that has fewest."""
+    in_sync: int
+    allowed: frozenset[str] | None
+    """What this user may do, such as `WRITE`, if the broker says."""
+
+
+class Admin:
+    """Any thread may use it. Making one fails within seconds if the cluster can't be reached."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._timeout = min(settings.timeout, _LONGEST_QUESTION)
+        self._troubles = troubles = deque[tuple[float, KafkaError]](maxlen=20)
+        self._client: AdminClient | None = settings.admin(
+            AdminClient, error_cb=lambda error: troubles.append((time.monotonic(), error))
+        )
+        drop_after_fork(self, ports=settings.ports)
+        try:
+            self.nodes()
+        except RedeliverError:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._client = None
+
+    def nodes(self) -> list[int]:
+        found = self._ask("connect to Kafka", lambda client, wait: {0: client.describe_cluster(request_timeout=wait)})
+        drop_after_fork(self, ports=[node.port for node in found[0].nodes])
+        return [node.id for node in found[0].nodes]
+
+    def topic_names(self) -> set[str]:
+        with _errors.translated("list the topics", self._settings):
+            return set(self._open().list_topics(timeout=self._timeout).topics)
+
+    def topics(self, names: Collection[str], *, or_denied: bool = False) -> dict[str, Topic]:
+        """Those that exist. With `or_denied`, one that this user may not see counts as missing."""
+        wanted = TopicCollection(sorted(set(names)))
+        found = self._ask(
+            "look up the topic {!r}",
+            lambda client, wait: client.describe_topics(
+                wanted, include_authorized_operations=True, request_timeout=wait
+            ),
+            leave_out=(*_errors.MISSING, *(_errors.DENIED if or_denied else ())),
+        )
+        return {
+            name: Topic(
+                name,
+                str(topic.topic_id),
+                len(topic.partitions),
+                min((len(each.replicas) for each in topic.partitions), default=0),
+                min((len(each.isr) for each in topic.partitions), default=0),
+                frozenset(operation.name for operation in topic.authorized_operations or ()) or None,
+            )
+            for name, topic in found.items()
+        }
+
+    def configs(self, names: Collection[str], kind: str = "topic") -> dict[str, dict[str, str]]:
+        """The settings of those topics or brokers whose settings this user may read."""
+        if not names:
+            return {}
+        resources = [ConfigResource(kind, name) for name in names]
+        found = self._ask(
+            f"read a {kind}'s settings",
+            lambda client, wait: client.describe_configs(resources, request_timeout=wait),
+            leave_out=(*_errors.MISSING, *_errors.DENIED),
+        )
+        return {
+            resource.name: {name: entry.value for name, entry in entries.items() if entry.value is not None}
+            for resource, entries in found.items()
+        }
+
+    def create(self, name: str, partitions: int, replicas: int, config: Mapping[str, str]) -> Topic:
+        """Make the topic unless somebody else just did, and return when clients can find it."""
+        topic = NewTopic(name, partitions, replicas, config=dict(config))
+        self._ask(
+            "create the topic {!r}",
+            lambda client, wait: client.create_topics([topic], request_timeout=wait, operation_timeout=wait),
+            leave_out=(KafkaError.TOPIC_ALREADY_EXISTS,),
+            timeout=self._settings.timeout,
+        )
+        deadline = time.monotonic() + self._settings.timeout
+        while not (found := self.topics([name])):
+            if time.monotonic() > deadline:
+                raise BrokerUnavailable(f"Kafka has not finished creating the topic {name!r}")
+            time.sleep(0.02)
+        return found[name]
+
+    def spans(self, topic: Topic) -> dict[int, range]:
+        """The offsets that each partition has, without those of open transactions."""
+
+        def ends(which: Any) -> dict[int, int]:
+            wanted = {TopicPartition(topic.name, number): which for number in range(topic.partitions)}
+            found = self._ask(
+                f"read the offsets of {topic.name!r}",
+                lambda client, wait: client.list_offsets(
+                    wanted, isolation_level=IsolationLevel.READ_COMMITTED, request_timeout=wait
+                ),
+                passing=_errors.MISSING,  # A new topic's leader may not know it yet.
+            )
+            return {place.partition: result.offset for place, result in found.items()}
+
+        firsts, lasts = ends(OffsetSpec.earliest()), ends(OffsetSpec.latest())  # type: ignore[no-untyped-call]
+        return {number: range(first, lasts[number]) for number, first in sorted(firsts.items())}
+
+    def groups(self) -> list[str]:
+        found = self._ask(
+            "list the groups", lambda client, wait: {0: client.list_consumer_groups(request_timeout=wait)}
+        )
+        return [group.group_id for group in found[0].valid]
+
+    def commits(self, groups: Sequence[str]) -> dict[str, dict[tuple[str, int], Checkpoint]]:
+        """What these groups have committed. One that this user may not see is left out."""
+
+        def ask(client: AdminClient, wait: float) -> _Futures[str]:
+            futures = {}
+            for group in groups:  # The client takes one at a time.
+                futures |= client.list_consumer_group_offsets(
+                    [ConsumerGroupTopicPartitions(group)], request_timeout=wait
+                )
+            return futures
+
+        return {
+            group: {
+                (each.topic, each.partition): checkpoint
+                for each in result.topic_partitions or ()
+                if (checkpoint := Checkpoint.read(each.offset, each.metadata))
+            }
+            for group, result in self._ask("read the offsets of the group {!r}", ask, leave_out=_errors.DENIED).items()
+        }
+
+    def trim(self, ends: Mapping[tuple[str, int], int], *, wait: bool = True) -> bool:
+        """Delete the records before these offsets, if this user may. Returns whether they are known to be gone."""
+        places = [TopicPartition(topic, number, offset) for (topic, number), offset in ends.items()]
+
+        def ask(client: AdminClient, seconds: float) -> _Futures[TopicPartition]:
+            futures: _Futures[TopicPartition] = client.delete_records(
+                places, request_timeout=seconds, operation_timeout=seconds
+            )
+            return futures
+
+        try:
+            if places and wait:
+                return bool(self._ask("delete finished records", ask))
+            if places:
+                ask(self._open(), self._timeout)
+        except (RedeliverError, KafkaException) as error:
+            log.debug("finished records stay for now: %s", error)
+        return False
+
+    def _open(self) -> AdminClient:
+        if (client := self._client) is None:
+            raise BrokerUnavailable("this connection to Kafka is closed")
+        return client
+
+    def _ask(
+        self,
+        doing: str,
+        ask: Callable[[AdminClient, float], _Futures[_Key]],
+        *,
+        leave_out: Collection[int] = (),
+        passing: Collection[int] = (),
+        timeout: float | None = None,
+    ) -> dict[_Key, Any]:
+        """The answers, but for those with an error in `leave_out`. `{!r}` in `doing` stands for a failed one's key."""
+        client, timeout = self._open(), timeout or self._timeout
+        deadline = time.monotonic() + timeout
+        while True:
+            with _errors.translated(doing, self._settings):
+                client.poll(0)
+                since = time.monotonic()
+                futures = ask(client, timeout)
+                self._wait(client, futures, since, deadline)
+            errors = {key: _error_of(future) for key, future in futures.items()}
+            failed = [(key, error) for key, error in errors.items() if error and error.code() not in leave_out]
+            if not failed:
+                return {key: future.result() for key, future in futures.items() if errors[key] is None}
+            key, error = failed[0]
+            if error.code() not in (*_PASSING, *passing) or time.monotonic() > deadline - 0.5:
+                raise _errors.translate(error, doing.replace("{!r}", repr(key)), self._settings)
+            time.sleep(0.05)
+
+    def _wait(self, client: AdminClient, futures: _Futures[Any], since: float, deadline: float) -> None:
+        """The client tells of a refused login or a closed port only on the side, and lets the request time out."""
+        while concurrent.futures.wait(futures.values(), 0.05).not_done:
+            client.poll(0)
+            now, troubles = time.monotonic(), [(at, error) for at, error in list(self._troubles) if at >= since]
+            for _, error in troubles:
+                if refusal := _errors.refusal(error, "connect", self._settings):
+                    raise refusal
+            down = [at for at, error in troubles if error.code() == KafkaError._ALL_BROKERS_DOWN]
+            if now > deadline - 0.1 or (down and now > down[0] + _DOWN_FOR) or len(down) > 5:
+                causes = [error.str() for _, error in troubles if error.code() != KafkaError._ALL_BROKERS_DOWN]
+                cause = self._settings.scrub(causes[-1]) if causes else "no answer"
+                raise BrokerUnavailable(
+                    f"can't reach Kafka at {self._settings.hosts} ({cause}); check the hosts, "
+                    "the broker's advertised.listeners, and whether it wants kafka+ssl:// or a login"
+                )
+
+
+def _error_of(future: concurrent.futures.Future[Any]) -> KafkaError | None:
+    if (failure := future.exception()) is None:
+        return None
+    with contextlib.suppress(IndexError):
+        if isinstance(error := failure.args[0], KafkaError):
+            return error
+    return KafkaError(KafkaError._FAIL, repr(failure))

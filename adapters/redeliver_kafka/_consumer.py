@@ -1,0 +1,148 @@
+"""A worker's consumer: it serves the source and the due retries, and moves waiting retries down their rungs."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Sequence
+
+from redeliver.adapter import Consumer, Delivery, Route
+from redeliver_kafka import _names, _rungs
+from redeliver_kafka._admin import Admin
+from redeliver_kafka._group import Member
+from redeliver_kafka._partition import Partition
+from redeliver_kafka._producer import Producer
+from redeliver_kafka._settings import Settings
+
+log = logging.getLogger("redeliver.kafka")
+
+_POLL_EVERY = 0.02  # With a backlog in hand, which is how late the consumer may then learn of a retry.
+_LONGEST_WAIT = 0.1  # A poll does not end for a commit that is due.
+_TRIM_EVERY = 60.0
+_WARN_EVERY = 60.0
+
+_Hop = tuple[Partition, Delivery, float]
+
+
+class KafkaConsumer(Consumer):
+    keep_alive_interval = 0.1
+
+    def __init__(self, settings: Settings, admin: Admin, producer: Producer, route: Route) -> None:
+        self._settings = settings
+        self._admin = admin
+        self._producer = producer
+        self._retry_topic = _names.retry_topic(route)
+        self._hopped: deque[tuple[_Hop, Exception | None]] = deque()
+        """The producer's thread appends to this."""
+        self._hopping = 0
+        self._turn = 0
+        self._poll_at = self._warn_at = 0.0
+        self._trim_at = time.monotonic() + _TRIM_EVERY
+        self._trimmed: dict[tuple[str, int], int] = {}
+        self._closed = False
+        self._member = Member(settings, route)
+
+    def receive(self, limit: int, timeout: float) -> Sequence[Delivery]:
+        clock = time.monotonic()
+        deadline = clock + timeout
+        if clock < self._poll_at and (taken := self._take(limit)):
+            return taken
+        wait = 0.0
+        while True:
+            self._poll(wait)
+            taken = self._take(limit)
+            left = deadline - time.monotonic()
+            if taken or left <= 0:
+                return taken
+            due = min((partition.next_due() for partition in self._member.serving), default=math.inf)
+            wait = max(min(left, due - time.time(), _POLL_EVERY if self._hopping else _LONGEST_WAIT), 0.001)
+
+    def ack(self, deliveries: Sequence[Delivery]) -> None:
+        for delivery in deliveries:
+            partition, offset = delivery.receipt.owner, delivery.receipt.message.offset()
+            if partition.held.pop(offset, None) is not None:
+                partition.ledger.finish(offset)
+        self._member.tend()
+
+    def release(self, deliveries: Sequence[Delivery]) -> None:
+        """Their offsets stay unfinished, and `close` commits that."""
+
+    def keep_alive(self, held: Sequence[Delivery]) -> None:
+        self._poll(0)
+        if time.monotonic() >= self._trim_at:
+            self._trim(wait=False)
+
+    def revoked(self) -> Sequence[Delivery]:
+        taken_back, self._member.taken_back = self._member.taken_back, []
+        return taken_back
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        # A hop that is confirmed after the last commit would leave its message on two rungs.
+        deadline = time.monotonic() + self._settings.timeout
+        while self._hopping and self._member.connected and time.monotonic() < deadline:
+            time.sleep(0.005)
+            self._settle_hops()
+        connected = self._member.connected
+        self._member.close()
+        self._trim(wait=connected)
+
+    def _poll(self, wait: float) -> None:
+        self._member.poll(wait)
+        self._poll_at = time.monotonic() + _POLL_EVERY
+        self._settle_hops()
+        self._member.tend()
+
+    def _take(self, limit: int) -> list[Delivery]:
+        """Retries and fresh messages take turns to go first, and so do the partitions of each."""
+        loaded = [p for p in self._member.serving if p.fetched or p.timers or p.paused]
+        if not loaded:
+            return []
+        self._turn += 1
+        retries = [partition for partition in loaded if partition.topic == self._retry_topic]
+        fresh = [partition for partition in loaded if partition.topic != self._retry_topic]
+        taken: list[Delivery] = []
+        hops: list[_Hop] = []
+        now = time.time()
+        for partitions in (retries, fresh) if self._turn % 2 else (fresh, retries):
+            first = self._turn // 2 % (len(partitions) or 1)
+            for partition in partitions[first:] + partitions[:first]:
+                if len(taken) < limit:
+                    taken += partition.take(limit - len(taken), now, hops)
+        for hop in hops:
+            _, delivery, due = hop
+            self._hopping += 1
+            record = _rungs.hop(delivery.receipt.message, max(due - time.time(), 0))
+            self._producer.start(self._retry_topic, record, functools.partial(self._on_hopped, hop))
+        for partition in loaded:
+            if partition.paused and not partition.full:
+                self._member.resume(partition)
+        return taken
+
+    def _on_hopped(self, hop: _Hop, error: Exception | None) -> None:
+        self._hopped.append((hop, error))
+
+    def _settle_hops(self) -> None:
+        while self._hopped:
+            (partition, delivery, due), error = self._hopped.popleft()
+            self._hopping -= 1
+            partition.hopped(delivery, due, time.time(), confirmed=error is None)
+            if error is not None and time.monotonic() >= self._warn_at:
+                self._warn_at = time.monotonic() + _WARN_EVERY
+                log.warning("a delayed message waits in the worker, because it could not be moved: %s", error)
+
+    def _trim(self, *, wait: bool) -> None:
+        """Delete finished retries: no retention does, and a group whose offsets expired would repeat them."""
+        self._trim_at = time.monotonic() + _TRIM_EVERY
+        ends = {
+            place: offset
+            for place, offset in self._member.committed.items()
+            if place[0] == self._retry_topic and offset > self._trimmed.get(place, 0)
+        }
+        self._trimmed |= ends
+        self._admin.trim(ends, wait=wait)

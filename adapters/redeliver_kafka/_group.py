@@ -1,0 +1,308 @@
+"""A member of a consumer group: its partitions, their commits, and their handover to other members.
+
+A rebalance takes every partition away, and most come straight back. One that goes to another member while the engine
+still holds some of its messages is handed over through its commit. The old owner marks the commit as held, finishes
+those messages, and commits again without the mark, which Kafka accepts from any member. The new owner waits for that.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Iterable, Sequence
+
+import confluent_kafka
+from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
+
+from redeliver import BrokerUnavailable, RedeliverError
+from redeliver.adapter import Delivery, Route
+from redeliver_kafka import _errors, _names, _rungs
+from redeliver_kafka._offsets import Checkpoint
+from redeliver_kafka._partition import Partition
+from redeliver_kafka._settings import Settings
+
+log = logging.getLogger("redeliver.kafka")
+
+_Place = tuple[str, int]
+
+_COMMIT_EVERY = 0.05
+_BATCH = 500
+_SOURCE_BYTES, _LEAST_BYTES, _MOST_BYTES, _RUNG_BYTES = 32 * 2**20, 2**18, 4 * 2**20, 2**20
+_CORRUPT = (KafkaError._BAD_COMPRESSION, KafkaError._BAD_MSG, KafkaError._NOT_IMPLEMENTED)
+
+
+class Member:
+    """One thread uses it. The client calls back on that thread, from within a poll."""
+
+    def __init__(self, settings: Settings, route: Route) -> None:
+        self.serving: list[Partition] = []
+        """The partitions from which records may be taken now."""
+        self.taken_back: list[Delivery] = []
+        self.committed: dict[_Place, int] = {}
+        self._settings = settings
+        self._retry_topic = _names.retry_topic(route)
+        self._doing = f"consume {route.source!r} in the group {_names.group_of(route)!r}"
+        self._name = os.urandom(6).hex()
+        self._partitions: dict[_Place, Partition] = {}
+        self._joining = True
+        self._rebalances = 0
+        self._committing: list[Partition] = []
+        self._commit_at = 0.0
+        self._source_bytes = _SOURCE_BYTES
+        self._with_metadata = True
+        self._failure: RedeliverError | None = None
+        self._client = settings.consumer(
+            confluent_kafka.Consumer, _names.group_of(route), error_cb=self._on_error, on_commit=self._on_commit
+        )
+        with _errors.translated(self._doing, settings):
+            topics = [route.source, self._retry_topic]
+            self._client.subscribe(topics, on_assign=self._on_assign, on_revoke=self._on_revoke, on_lost=self._on_lost)
+
+    @property
+    def connected(self) -> bool:
+        return self._failure is None
+
+    def poll(self, timeout: float) -> None:
+        """Sort what the client has fetched into the partitions. Wait up to `timeout` for the first record."""
+        with _errors.translated(self._doing, self._settings):
+            if timeout > 0 and (first := self._client.poll(timeout)) is not None:
+                self._sort([first])
+            while self._failure is None:
+                rebalances = self._rebalances
+                batch = self._client.consume(_BATCH, 0)
+                if rebalances == self._rebalances:
+                    self._sort(batch)
+                elif batch and not self._joining:
+                    # Some of these were fetched before the rebalance and some after, and nothing says which.
+                    places = {(message.topic(), message.partition()) for message in batch}
+                    self._seek(p for place, p in self._partitions.items() if place in places and not p.leave_by)
+                if len(batch) < _BATCH:
+                    break
+        if self._failure is not None:
+            raise self._failure
+
+    def tend(self) -> None:
+        """Commit, go on with handovers, and fetch again where there is room. It does nothing more often than needed."""
+        if self._joining or (clock := time.monotonic()) < self._commit_at:
+            return
+        self._commit_at = clock + _COMMIT_EVERY
+        with _errors.translated(self._doing, self._settings):
+            if len(self.serving) < len(self._partitions):
+                self._hand_over()
+                self._take_over()
+            if not self._committing:  # Two at once might arrive in the wrong order.
+                self._commit(wait=False)
+
+    def resume(self, partition: Partition) -> None:
+        with _errors.translated(self._doing, self._settings):
+            partition.paused = False
+            self._client.resume([partition.at(partition.next)])
+            self._seek([partition])  # Or else the client takes up to a second to notice.
+
+    def close(self) -> None:
+        """Commit every ack, and leave the group."""
+        for partition in self._partitions.values():
+            if partition.busy:
+                partition.held, partition.hopping, partition.ledger.changed = {}, 0, True
+        try:
+            # Only a member may commit, and a rebalance can last until a dead member's session ends.
+            deadline = time.monotonic() + self._settings.session_timeout + self._settings.timeout
+            while self._joining and self._failure is None and self._changed() and time.monotonic() < deadline:
+                self._client.poll(0.05)
+            if not self._joining:
+                self._commit(wait=True)
+            if unsaved := len(self._changed()):
+                log.warning("the last acks on %d partitions were not committed, so they will be repeated", unsaved)
+        except KafkaException as error:
+            log.warning("the last acks were not committed: %s", self._settings.scrub(error.args[0].str()))
+        finally:
+            self._drop(self._partitions.values())
+            with contextlib.suppress(KafkaException):
+                self._client.close()
+
+    def _sort(self, messages: Sequence[Message]) -> None:
+        now, partitions, grown = time.time(), self._partitions, set()
+        for message in messages:
+            error = message.error()
+            if error is not None and error.code() != KafkaError._PARTITION_EOF:
+                self._on_record_error(error, message)
+                continue
+            partition = partitions.get((message.topic() or "", message.partition() or 0))
+            if partition is None or partition.leave_by or self._failure is not None:
+                continue
+            offset = message.offset() or 0
+            if offset < partition.next:
+                # The log was cut, or the topic made again. Its offsets now mean other records, which are not finished.
+                partition = self._replace(partition.topic, partition.number, Checkpoint([offset]))
+                partition.ledger.changed = True
+                self._list_serving()
+            if error is None:
+                partition.add(message, offset, now)
+                grown.add(partition)
+            else:
+                partition.next = offset
+        if full := [partition for partition in grown if partition.full and not partition.paused]:
+            self._client.pause([partition.at(partition.next) for partition in full])
+            for partition in full:
+                partition.paused = True
+
+    def _seek(self, partitions: Iterable[Partition]) -> None:
+        for partition in partitions:
+            self._client.seek(partition.at(partition.next))
+
+    def _changed(self) -> list[Partition]:
+        return [p for p in self._partitions.values() if p.ledger.changed or p in self._committing]
+
+    def _commit(self, *, wait: bool) -> None:
+        for partition in self.serving:
+            partition.catch_up()
+        if not (changed := self._changed()):
+            return
+        offsets = []
+        for partition in changed:
+            checkpoint = partition.checkpoint(self._name)
+            offsets.append(partition.at(checkpoint.offset, checkpoint.metadata if self._with_metadata else None))
+        if not wait:
+            self._committing = changed
+            self._client.commit(offsets=offsets, asynchronous=True)
+            return
+        self._committing = []
+        try:
+            self._record(None, self._client.commit(offsets=offsets, asynchronous=False))
+        except KafkaException as error:
+            self._record(error.args[0], offsets)
+
+    def _on_commit(self, error: KafkaError | None, offsets: Sequence[TopicPartition]) -> None:
+        self._committing = []
+        self._record(error, offsets)
+
+    def _record(self, common: KafkaError | None, offsets: Sequence[TopicPartition]) -> None:
+        for result in offsets:
+            place, error = (result.topic, result.partition), result.error or common
+            if error is None:
+                self.committed[place] = result.offset
+                continue
+            if (partition := self._partitions.get(place)) is not None and not partition.wait_until:
+                partition.ledger.changed = True
+            if error.code() == KafkaError.OFFSET_METADATA_TOO_LARGE and self._with_metadata:
+                self._with_metadata = False
+                log.warning("Kafka's offset.metadata.max.bytes is under 4096, so a restart may repeat acked messages")
+            self._fail(_errors.refusal(error, self._doing, self._settings))
+
+    def _read_commits(self, places: Iterable[_Place], timeout: float) -> dict[_Place, Checkpoint | None]:
+        asked = [TopicPartition(*place) for place in places]
+        found = self._client.committed(asked, timeout) if asked else []
+        for result in found:
+            if result.error is not None:
+                raise KafkaException(result.error)
+        return {(result.topic, result.partition): Checkpoint.read(result.offset, result.metadata) for result in found}
+
+    def _on_revoke(self, _client: object, _partitions: object) -> None:
+        self._rebalances += 1
+        leave_by = time.time() + self._settings.handover_timeout
+        self._drop([partition for partition in self._partitions.values() if partition.wait_until])
+        for partition in self._partitions.values():
+            if not partition.leave_by:
+                partition.leave_by = leave_by
+                partition.ledger.changed |= partition.busy
+        if not self._joining:
+            self._commit(wait=True)
+        self._joining, self.serving = True, []
+
+    def _on_lost(self, _client: object, _partitions: object) -> None:
+        self._rebalances += 1
+        self._joining = True
+        self._drop(self._partitions.values())
+        self._fail(BrokerUnavailable(f"can't {self._doing}: the group's session ended, and its partitions moved on"))
+
+    def _on_assign(self, _client: object, assigned: Sequence[TopicPartition]) -> None:
+        self._rebalances += 1
+        places = [(each.topic, each.partition) for each in assigned]
+        try:
+            commits = self._read_commits({*places, *self._partitions}, self._settings.timeout)
+        except KafkaException as error:
+            self._fail(_errors.translate(error.args[0], self._doing, self._settings))
+            self._client.assign([])
+            return
+        self._drop([p for place, p in self._partitions.items() if not self._still_ours(p, commits[place])])
+        self._source_bytes = _SOURCE_BYTES // max(1, sum(topic != self._retry_topic for topic, _ in places))
+        now = time.time()
+        for place in places:
+            if (partition := self._partitions.get(place)) is not None:
+                partition.leave_by, partition.paused = 0.0, False
+                partition.ledger.changed |= partition.busy  # The commit says that it is held.
+                continue
+            partition = self._replace(*place, start := commits[place])
+            if start is not None and start.held_until > now and start.writer != self._name:
+                partition.wait_until = min(start.held_until, now + self._settings.handover_timeout)
+        offsets = [self._partitions[place].at(self._partitions[place].next) for place in places]
+        self._client.resume(offsets)  # A pause outlasts a rebalance.
+        self._client.assign(offsets)
+        self._joining = False
+        self._list_serving()
+
+    def _still_ours(self, partition: Partition, commit: Checkpoint | None) -> bool:
+        """Whether nobody else has committed since this member got the partition."""
+        return commit == partition.start or (commit is not None and commit.writer == self._name)
+
+    def _replace(self, topic: str, number: int, start: Checkpoint | None) -> Partition:
+        if (old := self._partitions.get((topic, number))) is not None:
+            self._drop([old])
+        if topic == self._retry_topic:
+            rung, capacity = _rungs.seconds_on(number), _RUNG_BYTES if number else _MOST_BYTES
+        else:
+            rung, capacity = 0.0, min(max(self._source_bytes, _LEAST_BYTES), _MOST_BYTES)
+        self._partitions[topic, number] = partition = Partition(topic, number, start, rung=rung, capacity=capacity)
+        return partition
+
+    def _hand_over(self) -> None:
+        now, unsaved = time.time(), self._changed()
+        leaving = [partition for partition in self._partitions.values() if partition.leave_by]
+        if late := [partition for partition in leaving if partition.leave_by <= now and partition.held]:
+            count = sum(len(partition.held) for partition in late)
+            log.warning("%d messages went to another worker unfinished, because handover_timeout ran out", count)
+        self._drop([p for p in leaving if p.leave_by <= now or not (p.busy or p in unsaved)])
+
+    def _take_over(self) -> None:
+        waiting = {place: partition for place, partition in self._partitions.items() if partition.wait_until}
+        try:
+            commits = self._read_commits(waiting, 1.0)
+        except KafkaException:
+            return  # The coordinator is moving. If it stays away, the session ends.
+        now = time.time()
+        for place, partition in waiting.items():
+            commit = commits[place] or partition.start
+            if commit is not None and min(commit.held_until, partition.wait_until) <= now:
+                partition.resume_from(commit)
+        self._list_serving()
+
+    def _drop(self, partitions: Iterable[Partition]) -> None:
+        for partition in list(partitions):
+            self.taken_back += partition.drop()
+            del self._partitions[partition.topic, partition.number]
+        self._list_serving()
+
+    def _list_serving(self) -> None:
+        self.serving = [p for p in self._partitions.values() if not (self._joining or p.leave_by or p.wait_until)]
+
+    def _on_error(self, error: KafkaError) -> None:
+        """The client reconnects by itself. A member finds out that it could not when its session ends."""
+        if error.fatal() or (self._joining and error.code() == KafkaError._ALL_BROKERS_DOWN):
+            self._fail(_errors.translate(error, self._doing, self._settings))
+        else:
+            self._fail(_errors.refusal(error, self._doing, self._settings))
+
+    def _on_record_error(self, error: KafkaError, message: Message) -> None:
+        if error.code() in _CORRUPT:
+            # The client would go on behind the batch, whose records would then count as finished.
+            where = f"partition {message.partition()} of {message.topic()!r} at offset {message.offset()}"
+            self._fail(BrokerUnavailable(f"can't read {where} ({error.str()}); move the group's offset past it"))
+        elif error.code() in _errors.MISSING:
+            self._fail(_errors.translate(error, self._doing, self._settings))
+        else:
+            self._on_error(error)
+
+    def _fail(self, failure: RedeliverError | None) -> None:
+        self._failure = self._failure or failure

@@ -1,0 +1,127 @@
+"""Which offsets of a partition are finished, and how a commit stores that.
+
+Kafka commits one offset, the lowest that is not finished. The commit's metadata says what is finished above it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import deque
+from collections.abc import Sequence
+
+import attrs
+
+_FIRST, _BASE = ord("!"), 47  # Printable ASCII has 47 characters that end a number, and 47 that don't.
+_METADATA = re.compile(r"redeliver1 (\d{1,19}) (\w+) (\d{1,15}) ([!-~]*)", re.ASCII)
+_ROOM = 4000  # A stock broker refuses metadata of over 4,096 characters.
+_LAST_OFFSET = 2**63 - 1
+
+
+@attrs.frozen
+class Checkpoint:
+    """One partition's committed state."""
+
+    points: Sequence[int]
+    """The unfinished offsets in order, and then the first one that nobody has seen."""
+
+    writer: str = ""
+    held_until: float = 0.0
+    """The writer still works on some of the messages, and the partition's next owner should wait until this time."""
+
+    @property
+    def offset(self) -> int:
+        return self.points[0]
+
+    @property
+    def finished_ahead(self) -> int:
+        """How many offsets above the committed one need no work."""
+        return self.points[-1] - self.points[0] - (len(self.points) - 1)
+
+    @property
+    def metadata(self) -> str:
+        return f"redeliver1 {self.offset} {self.writer} {round(self.held_until * 1000)} {_steps(self.points)}"
+
+    @classmethod
+    def read(cls, offset: int, metadata: str | None) -> Checkpoint | None:
+        """Metadata that is another program's, or another offset's, is left out: that can only repeat messages."""
+        if offset < 0:
+            return None
+        match = _METADATA.fullmatch(metadata or "")
+        if match is None or int(match[1]) != offset:
+            return cls([offset])
+        points, step = [offset], 0
+        for character in match[4]:
+            goes_on, digit = divmod(ord(character) - _FIRST, _BASE)
+            step = step * _BASE + digit
+            if not goes_on:
+                points.append(points[-1] + step)
+                step = 0
+        if step or points[-1] > _LAST_OFFSET or len(set(points)) < len(points):
+            return cls([offset])
+        return cls(points, match[2], int(match[3]) / 1000)
+
+
+def _steps(points: Sequence[int]) -> str:
+    return "".join([_number(after - before) for before, after in itertools.pairwise(points)])
+
+
+def _number(number: int) -> str:
+    number, digit = divmod(number, _BASE)
+    text = chr(_FIRST + digit)
+    while number:
+        number, digit = divmod(number, _BASE)
+        text = chr(_FIRST + _BASE + digit) + text
+    return text
+
+
+class Ledger:
+    """The offsets of one partition, which are opened in order and finished in any.
+
+    Finishing an offset joins two steps into one, which never makes the metadata longer. So the ledger needs to check
+    for room only when it opens one, and then every ack can be committed.
+    """
+
+    def __init__(self, points: Sequence[int]) -> None:
+        *unfinished, self._unseen = points
+        self._open = dict.fromkeys(unfinished)
+        self._inherited = deque(unfinished)
+        """Open since an earlier owner's time, and not read again yet."""
+        self._length = len(_steps(points))
+        """At least the length of the steps. It is measured again only when it matters."""
+        self._measured = True
+        self.changed = False
+
+    @property
+    def points(self) -> list[int]:
+        return [*self._open, self._unseen]
+
+    def has_room(self, offset: int) -> bool:
+        if self._length < _ROOM or offset < self._unseen:
+            return True
+        if not self._measured:
+            self._length, self._measured = len(_steps(self.points)), True
+        return self._length < _ROOM
+
+    def open(self, offset: int) -> bool:
+        """Take the next record. Returns False if an earlier owner finished it."""
+        if offset != self._unseen or self._inherited:
+            self.pass_to(offset)
+            if offset < self._unseen:
+                return bool(self._inherited and self._inherited[0] == offset and self._inherited.popleft() == offset)
+        self._open[offset] = None
+        self._unseen = offset + 1
+        self._length += 1
+        return True
+
+    def pass_to(self, offset: int) -> None:
+        """There is no record between the last one and this offset: compaction, retention or a transaction took it."""
+        while self._inherited and self._inherited[0] < offset:
+            self.finish(self._inherited.popleft())
+        if offset > self._unseen:
+            self._length += len(_number(offset - self._unseen))
+            self._unseen, self._measured, self.changed = offset, False, True
+
+    def finish(self, offset: int) -> None:
+        self._open.pop(offset, None)
+        self._measured, self.changed = False, True

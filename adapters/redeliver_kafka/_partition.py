@@ -1,0 +1,130 @@
+"""One partition in a consumer's hands: what is fetched, what waits, and what the engine holds."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections import deque
+
+from confluent_kafka import OFFSET_BEGINNING, Message, TopicPartition
+
+from redeliver.adapter import Delivery
+from redeliver_kafka import _rungs
+from redeliver_kafka._offsets import Checkpoint, Ledger
+from redeliver_kafka._records import WAIT, to_delivery
+
+_OVERHEAD = 600  # Roughly the bytes that a fetched record takes beside its value.
+_AFTER_A_FAILED_HOP = 2.0
+
+
+class Partition:
+    """Only the consumer's thread uses it. Times are the wall clock's, as in records and commits."""
+
+    def __init__(self, topic: str, number: int, start: Checkpoint | None, *, rung: float, capacity: int) -> None:
+        self.topic = topic
+        self.number = number
+        self.start = start
+        """What was committed when this consumer got the partition."""
+        self.ledger = Ledger([0] if start is None else start.points)
+        self.next = OFFSET_BEGINNING if start is None else start.offset
+        """The offset to fetch from."""
+        self.held: dict[int, Delivery] = {}
+        self.fetched: deque[tuple[Message, float]] = deque()
+        """Records that the ledger has not opened yet, each with the time at which it reached the rung."""
+        self.timers: list[tuple[float, int, float, Delivery]] = []
+        """Open records that wait here: when to look again, the offset, and the due time."""
+        self.hopping = 0
+        self.paused = False
+        self.wait_until = 0.0
+        """The previous owner may still be at work until then."""
+        self.leave_by = 0.0
+        """Set while the partition is no longer assigned: what the engine still holds then is taken back."""
+        self._rung = rung
+        self._capacity = capacity
+        self._size = 0
+
+    def at(self, offset: int, metadata: str | None = None) -> TopicPartition:
+        if metadata is None:
+            return TopicPartition(self.topic, self.number, offset)
+        return TopicPartition(self.topic, self.number, offset, metadata)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.held or self.hopping)
+
+    @property
+    def full(self) -> bool:
+        """Pausing costs a fetch, so a paused partition stays so until it is half empty."""
+        return self._size > (self._capacity // 2 if self.paused else self._capacity)
+
+    def add(self, message: Message, offset: int, now: float) -> None:
+        # A wrong clock at the writer must not hold a record, and all behind it, for longer than its wait.
+        stamp = message.timestamp()[1] / 1000
+        self.fetched.append((message, stamp if stamp < now else now))
+        self._size += len(message) + _OVERHEAD
+        self.next = offset + 1
+
+    def resume_from(self, checkpoint: Checkpoint) -> None:
+        """The previous owner has finished. Nothing was opened here meanwhile."""
+        self.ledger, self.wait_until = Ledger(checkpoint.points), 0.0
+        self.start = checkpoint
+
+    def checkpoint(self, writer: str) -> Checkpoint:
+        self.ledger.changed = False
+        return Checkpoint(self.ledger.points, writer, self.leave_by if self.busy else 0.0)
+
+    def catch_up(self) -> None:
+        """Pass the markers that transactions leave at the end, which would count as lag for ever."""
+        if not self.fetched and not self.wait_until:
+            self.ledger.pass_to(self.next)
+
+    def next_due(self) -> float:
+        """When a record that is here already needs attention."""
+        due = self.timers[0][0] if self.timers else math.inf
+        if self._rung and self.fetched and self.ledger.has_room(self.fetched[0][0].offset() or 0):
+            due = min(due, self.fetched[0][1] + self._rung)
+        return due
+
+    def take(self, limit: int, now: float, hops: list[tuple[Partition, Delivery, float]]) -> list[Delivery]:
+        """Up to `limit` records that are due. Those with a second or more still to wait are added to `hops`."""
+        taken: list[Delivery] = []
+        fetched, timers, ledger = self.fetched, self.timers, self.ledger
+        while len(taken) < limit:
+            if timers and timers[0][0] <= now:
+                _, offset, due, delivery = heapq.heappop(timers)
+            elif fetched and fetched[0][1] + self._rung <= now and ledger.has_room(fetched[0][0].offset() or 0):
+                message, since = fetched.popleft()
+                if not ledger.open(offset := message.offset() or 0):
+                    self._size -= len(message) + _OVERHEAD
+                    continue
+                delivery = to_delivery(message, self)
+                due = since + _rungs.read_wait(delivery.headers.pop(WAIT)) if WAIT in delivery.headers else now
+            else:
+                break
+            if due <= now:
+                self._size -= len(delivery.body) + _OVERHEAD
+                self.held[offset] = delivery
+                taken.append(delivery)
+            elif due - now < _rungs.SHORTEST_HOP:
+                heapq.heappush(timers, (due, offset, due, delivery))
+            else:
+                self.hopping += 1
+                hops.append((self, delivery, due))
+        return taken
+
+    def hopped(self, delivery: Delivery, due: float, now: float, *, confirmed: bool) -> None:
+        self.hopping -= 1
+        offset = delivery.receipt.message.offset()
+        if confirmed:
+            self._size -= len(delivery.body) + _OVERHEAD
+            self.ledger.finish(offset)
+        else:
+            heapq.heappush(self.timers, (min(due, now + _AFTER_A_FAILED_HOP), offset, due, delivery))
+            self.ledger.changed = True
+
+    def drop(self) -> list[Delivery]:
+        """Forget everything, and return what the engine must forget too."""
+        held, self.held = list(self.held.values()), {}
+        self.fetched.clear()
+        self.timers.clear()
+        return held

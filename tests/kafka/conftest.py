@@ -1,0 +1,37 @@
+import uuid
+
+import pytest
+from confluent_kafka.admin import AdminClient
+
+import redeliver
+from tests.kafka.support import QUICK, Native
+
+
+@pytest.fixture(autouse=True)
+def _delete_topics(request):
+    """A source has 37 partitions, and a killed broker checks every partition when it starts."""
+    if request.node.get_closest_marker("broker") is None or "server" not in request.fixturenames:
+        yield
+        return
+    server = request.getfixturevalue("server")
+    yield
+    admin = AdminClient({"bootstrap.servers": server.url.partition("://")[2], "log_level": 0})
+    if names := [name for name in admin.list_topics(timeout=30).topics if name.startswith(("contract-", "tested-"))]:
+        for future in admin.delete_topics(names).values():
+            future.exception()
+
+
+@pytest.fixture
+def topic():
+    return f"tested-{uuid.uuid4().hex[:12]}"
+
+
+@pytest.fixture
+def broker(broker_url):
+    with redeliver.connect(broker_url, **QUICK) as broker:
+        yield broker
+
+
+@pytest.fixture
+def native(broker_url):
+    return Native(broker_url.partition("://")[2])

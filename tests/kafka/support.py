@@ -1,0 +1,122 @@
+"""Kafka through its own client, as another program sees it."""
+
+import threading
+import time
+
+from confluent_kafka import (
+    OFFSET_BEGINNING,
+    Consumer,
+    ConsumerGroupTopicPartitions,
+    KafkaError,
+    Producer,
+    TopicPartition,
+)
+from confluent_kafka.admin import AdminClient, ConfigResource, NewTopic, OffsetSpec
+
+from tests.waiting import until
+
+QUICK = {"session.timeout.ms": 3000}
+
+
+class Native:
+    def __init__(self, hosts):
+        self.settings = {"bootstrap.servers": hosts, "log_level": 0, "allow.auto.create.topics": False}
+        self.admin = AdminClient(self.settings)
+
+    def topics(self):
+        return self.admin.list_topics(timeout=30).topics
+
+    def create(self, topic, partitions=1, **config):
+        config = {name.replace("_", "."): str(value) for name, value in config.items()}
+        self.admin.create_topics([NewTopic(topic, partitions, 1, config=config)])[topic].result()
+        until(lambda: topic in self.topics())
+
+    def config(self, topic):
+        (future,) = self.admin.describe_configs([ConfigResource("topic", topic)]).values()
+        return {name: entry.value for name, entry in future.result().items()}
+
+    def producer(self, topic, **settings):
+        producer = Producer({**self.settings, **settings})
+        producer.list_topics(topic, 30)
+        return producer
+
+    def write(self, topic, *records, **settings):
+        """Each record is a body, or the keywords of `produce`."""
+        producer, errors = self.producer(topic, **settings), []
+        for record in records:
+            fields = record if isinstance(record, dict) else {"value": record}
+            producer.produce(topic, on_delivery=lambda error, _: errors.append(error), **fields)
+        assert producer.flush(60) == 0 and not any(errors), errors
+
+    def read(self, topic):
+        partitions = set(self.topics()[topic].partitions)
+        consumer = Consumer({**self.settings, "group.id": "-", "enable.auto.commit": 0, "enable.partition.eof": 1})
+        consumer.list_topics(topic, 30)
+        consumer.assign([TopicPartition(topic, number, OFFSET_BEGINNING) for number in partitions])
+        records = []
+        while partitions:
+            record = consumer.poll(60)
+            if record.error() is None:
+                records.append(record)
+            else:
+                assert record.error().code() == KafkaError._PARTITION_EOF
+                partitions.discard(record.partition())
+        consumer.close()
+        return records
+
+    def stored(self, topic):
+        """How many offsets the topic still has."""
+        places = [TopicPartition(topic, number) for number in self.topics()[topic].partitions]
+        first, last = (
+            sum(future.result().offset for future in self.admin.list_offsets(dict.fromkeys(places, which)).values())
+            for which in (OffsetSpec.earliest(), OffsetSpec.latest())
+        )
+        return last - first
+
+    def committed(self, group, topic):
+        found = self.admin.list_consumer_group_offsets([ConsumerGroupTopicPartitions(group)])[group].result()
+        return {each.partition: each.offset for each in found.topic_partitions if each.topic == topic}
+
+    def owners(self, group, topic):
+        """The `client.id` that has each partition, once the group is stable."""
+        found = self.admin.describe_consumer_groups([group])[group].result()
+        return {
+            each.partition: member.client_id
+            for member in (found.members if found.state.name == "STABLE" else ())
+            for each in member.assignment.topic_partitions
+            if each.topic == topic
+        }
+
+
+class Calls(list):
+    """A handler that notes each message, holds those that start with "slow" and fails those that start with "poison"."""
+
+    def __init__(self):
+        self.gate = threading.Event()
+        self.times = []
+
+    def __call__(self, message):
+        self.times.append(time.time())
+        self.append(message)
+        if message.body.startswith(b"slow"):
+            assert self.gate.wait(120)
+        if message.body.startswith(b"poison"):
+            raise ValueError("on purpose")
+
+    @property
+    def bodies(self):
+        return [message.body for message in self[:]]
+
+    def wait(self, count):
+        until(lambda: len(self) >= count, what=lambda: f"{count} calls, and got {len(self)}")
+        return self
+
+
+def fail(message):
+    raise ValueError("on purpose")
+
+
+def bury(broker, topic, count, handler=fail, **arguments):
+    """Run a worker until it has made this many dead letters."""
+    with broker.worker(topic, handler, **arguments) as worker:
+        until(lambda: worker.health().dead_lettered >= count, what=worker.health)

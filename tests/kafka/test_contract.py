@@ -1,0 +1,37 @@
+import pytest
+
+import testbed
+from redeliver_contracts import AdapterContract, RetryCycleContract
+from tests.kafka.support import QUICK
+from tests.testbed.proxied import ThroughAProxy
+
+
+class OnKafka(ThroughAProxy):
+    lease = 3
+
+    @pytest.fixture
+    def proxy(self, server):
+        with testbed.Proxy(f"kafka://127.0.0.1:{server.ports['behind_proxy']}", port=server.ports["proxy"]) as proxy:
+            yield proxy
+
+    def connect_settings(self):
+        return QUICK
+
+    def short_lease_settings(self):
+        return {"timeout": self.lease}
+
+
+@pytest.mark.broker("kafka")
+class TestKafka(OnKafka, AdapterContract):
+    pass
+
+
+@pytest.mark.broker("kafka-3.9")
+class TestRetryCycleOn39(OnKafka, RetryCycleContract):
+    pass
+
+
+@pytest.mark.everywhere
+@pytest.mark.broker("kafka-3.9")
+class TestKafka39(OnKafka, AdapterContract):
+    pass
