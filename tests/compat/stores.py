@@ -30,13 +30,16 @@ class Redis:
             "hash": self.client.hgetall,
             "string": self.client.get,
         }
-        kinds = {key: self.client.type(key) for key in sorted(self.client.keys(f"*{source}*"))}
+        lasting = [key for key in sorted(self.client.keys(f"*{source}*")) if self.client.pttl(key) == -1]
+        kinds = {key: self.client.type(key) for key in lasting}
         return {key: {"type": kind, "value": readers[kind](key)} for key, kind in kinds.items()}
 
     def write(self, keys):
+        now = time.time() * 1000
         writers = {
             "list": lambda key, items: self.client.rpush(key, *items),
-            "zset": self.client.zadd,
+            # Scores are due times in milliseconds, and the clock that wrote them may have been ahead of this one.
+            "zset": lambda key, due: self.client.zadd(key, {item: min(at, now) for item, at in due.items()}),
             "hash": lambda key, fields: self.client.hset(key, mapping=fields),
             "string": self.client.set,
         }
