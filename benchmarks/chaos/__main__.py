@@ -48,7 +48,7 @@ def _rolling(target: Target, folder: Path, size: int, seed: int) -> bool:
 
 
 def _poison(target: Target, folder: Path, size: int, seed: int) -> bool:
-    outcome = poison.run(target, folder, messages=size)
+    outcome = poison.run(target, folder, messages=size, seed=seed)
     _line("behind", f"{outcome.behind:,}")
     _show(outcome.verdict, outcome.stuck)
     return outcome.passed

@@ -3,7 +3,7 @@
 import os
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -74,8 +74,8 @@ class Ledger:
                 self.finished.add(number)
         return bool(lines)
 
-    def judge(self, published: int, letters: Iterable[DeadLetter]) -> Verdict:
-        """Account for the numbers below `published`."""
+    def judge(self, published: Sequence[int], letters: Iterable[DeadLetter]) -> Verdict:
+        """Account for these numbers."""
         self.update()
         garbled = 0
         dead: Counter[int] = Counter()
@@ -107,12 +107,12 @@ class Ledger:
                 early.add(number)
 
         return Verdict(
-            published=published,
+            published=len(published),
             deliveries=self.calls.total(),
             handled=len(handled),
             dead_lettered=len(dead),
             duplicated=handled.total() - len(handled) + dead.total() - len(dead),
-            lost=[number for number in range(published) if number not in handled and number not in dead],
+            lost=[number for number in published if number not in handled and number not in dead],
             early=sorted(early),
             wrongly_dead_lettered=sorted(wrong),
             miscounted=sorted(miscounted),

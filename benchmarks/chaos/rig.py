@@ -38,6 +38,8 @@ class Rig:
         self.ledger = Ledger(folder / "ledger")
         self.workers: dict[int, subprocess.Popen[bytes]] = {}
         self._leaving: list[subprocess.Popen[bytes]] = []
+        self.numbers: Sequence[int] = range(10**7)
+        """The messages to publish, in order."""
         self.published = 0
         self.resent = 0
         """Messages published again for want of a confirm, each of which may be a duplicate."""
@@ -113,8 +115,8 @@ class Rig:
                 if worker.returncode:
                     raise Stuck(f"a worker that was asked to stop exited with status {worker.returncode}")
 
-    def publish(self, count: int) -> range:
-        numbers = range(self.published, self.published + count)
+    def publish(self, count: int) -> Sequence[int]:
+        numbers = self.numbers[self.published : self.published + count]
         self._publish(numbers)
         return numbers
 
@@ -125,7 +127,7 @@ class Rig:
     @contextmanager
     def under_load(self, count: int) -> Iterator[None]:
         """Publish `count` more messages, and enter the block once the workers are a quarter of the way through."""
-        numbers = range(self.published, self.published + count)
+        numbers = self.numbers[self.published : self.published + count]
         with ThreadPoolExecutor(1) as pool:
             publishing = pool.submit(self._publish, numbers)
             unseen = list(numbers)
@@ -140,7 +142,7 @@ class Rig:
             yield
             publishing.result()
 
-    def _publish(self, numbers: range) -> None:
+    def _publish(self, numbers: Sequence[int]) -> None:
         unconfirmed = {str(number): redeliver.Message(workload.body(number), id=str(number)) for number in numbers}
         deadline = time.monotonic() + 2 * _PATIENCE
         while unconfirmed:
@@ -160,7 +162,7 @@ class Rig:
                 if time.monotonic() > deadline:
                     raise Stuck("the broker confirms nothing")
                 time.sleep(0.5)
-        self.published = numbers.stop
+        self.published += len(numbers)
 
     def wait(self, condition: Callable[[], bool], what: str, poll: float = 0.01) -> None:
         """Only a new attempt is progress: a breaker's probes repeat old ones for ever."""
@@ -200,7 +202,9 @@ class Rig:
         self.wait(settled, "the last attempts and dead letters", poll=0.1)
 
     def verdict(self) -> Verdict:
-        return self.ledger.judge(self.published, self._broker.dead_letters(workload.SOURCE, policy=POLICY))
+        return self.ledger.judge(
+            self.numbers[: self.published], self._broker.dead_letters(workload.SOURCE, policy=POLICY)
+        )
 
 
 def _proxy_before(server: testbed.Server) -> testbed.Proxy:

@@ -14,4 +14,4 @@ def test_rolling_restarts_condemn_nothing(tmp_path):
 def test_a_breaker_lets_a_steady_share_of_poison_through(tmp_path):
     outcome = poison.run(None, tmp_path, messages=1000)
     assert outcome.passed, f"{outcome}\nThe workers' log is in {tmp_path}"
-    assert (outcome.verdict.handled, outcome.verdict.dead_lettered) == (970, 30)
+    assert (outcome.verdict.handled, outcome.verdict.dead_lettered) == (900, 100)

@@ -28,7 +28,7 @@ def letters():
 def judge(tmp_path, calls, letters):
     def judge():
         (tmp_path / "ledger").write_text("".join(f"{n} {attempt} {at} {at} 1\n" for n, attempt, at in calls))
-        return Ledger(tmp_path / "ledger").judge(100, letters)
+        return Ledger(tmp_path / "ledger").judge(range(100), letters)
 
     return judge
 
