@@ -1,7 +1,6 @@
 """Several servers that act as one broker. All state is in its directory, as for a single server."""
 
 import json
-import shutil
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -15,14 +14,14 @@ import psutil
 from . import _catalog
 from ._errors import BrokerUnavailable
 from ._launch import Layout
-from ._reaper import Reaper
+from ._lifetime import Stoppable
 from ._server import Server
 
 _PATIENCE = 120
 _T = TypeVar("_T")
 
 
-class Cluster:
+class Cluster(Stoppable):
     """Leaving its `with` block stops it."""
 
     def __init__(self, home: Path) -> None:
@@ -35,7 +34,6 @@ class Cluster:
         recipe = _catalog.entry(self.name).recipe
         assert isinstance(recipe, ClusterRecipe)
         self._recipe = recipe
-        self._reaper: Reaper | None = None
 
     @classmethod
     def create(cls, name: str, home: Path, layout: Layout, *, detach: bool) -> Self:
@@ -46,14 +44,8 @@ class Cluster:
         (home / "cluster.json").write_text(json.dumps(saved))
         cluster = cls(home)
         if not detach:
-            cluster._reaper = Reaper("Cluster", home)
+            cluster._end_with_this_process()
         return cluster
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.stop()
 
     def __repr__(self) -> str:
         return f"<Cluster {self.name} {self.ports}>"
@@ -102,14 +94,6 @@ class Cluster:
         """Kill every member, and start them on the same ports and data."""
         self.kill()
         self.recover()
-
-    def stop(self) -> None:
-        """End it and delete its data."""
-        self.kill()
-        shutil.rmtree(self.home, ignore_errors=True)
-        if self._reaper:
-            self._reaper.dismiss()
-            self._reaper = None
 
     @staticmethod
     def _start(members: Sequence[Server], *, together: bool) -> None:

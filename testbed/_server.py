@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 import time
@@ -15,12 +14,12 @@ import psutil
 
 from ._errors import BrokerUnavailable
 from ._launch import Launch
-from ._reaper import Reaper
+from ._lifetime import Stoppable
 
 _START_TIMEOUT = 180
 
 
-class Server:
+class Server(Stoppable):
     """A configured broker. Leaving its `with` block stops it."""
 
     def __init__(self, home: Path) -> None:
@@ -35,21 +34,14 @@ class Server:
         self.ca_file = str(home / "tls" / "cert.pem") if self.tls_url else None
         self.env = self._launch.env
         self._child: subprocess.Popen[bytes] | None = None
-        self._reaper: Reaper | None = None
 
     @classmethod
     def create(cls, name: str, home: Path, launch: Launch, *, detach: bool) -> Self:
         (home / "launch.json").write_text(json.dumps({"name": name, **asdict(launch)}))
         server = cls(home)
         if not detach:
-            server._reaper = Reaper("Server", home)
+            server._end_with_this_process()
         return server
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.stop()
 
     def __repr__(self) -> str:
         return f"<Server {self.name} {self.ports}>"
@@ -120,11 +112,3 @@ class Server:
         child.wait()
         lines = [line for line in output.decode(errors="replace").splitlines() if not line.startswith("\tat ")]
         raise BrokerUnavailable("\n".join([f"{self.name} {cause}. Its last output:", *lines[-30:]]))
-
-    def stop(self) -> None:
-        """End it and delete its data."""
-        self.kill()
-        shutil.rmtree(self.home, ignore_errors=True)
-        if self._reaper:
-            self._reaper.dismiss()
-            self._reaper = None

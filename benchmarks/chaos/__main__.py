@@ -86,8 +86,7 @@ def _passes(name: str, options: argparse.Namespace) -> bool:
         with contextlib.ExitStack() as stack:
             target: Target = None
             if name != "sqlite":
-                target = testbed.start(name, full_jit=options.mode == "soak")
-                stack.callback(target.stop)
+                target = stack.enter_context(testbed.start(name, full_jit=options.mode == "soak"))
             passed = run(target, folder, options.size or usual_size, options.seed)
     except (Stuck, testbed.BrokerUnavailable) as error:
         print(f"  {error}")
