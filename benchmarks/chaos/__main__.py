@@ -86,7 +86,8 @@ def _passes(name: str, options: argparse.Namespace) -> bool:
         with contextlib.ExitStack() as stack:
             target: Target = None
             if name != "sqlite":
-                target = stack.enter_context(testbed.start(name, full_jit=options.mode == "soak"))
+                target = testbed.start(name, full_jit=options.mode == "soak")
+                stack.enter_context(target)
             passed = run(target, folder, options.size or usual_size, options.seed)
     except (Stuck, testbed.BrokerUnavailable) as error:
         print(f"  {error}")

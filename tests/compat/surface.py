@@ -54,7 +54,8 @@ def of_class(name, kind):
         if member in PROTOCOLS or not member.startswith(("_", "test_")):
             yield f"{name}.{member}"
             value = inspect.getattr_static(kind, member, None)
-            if member in PROTOCOLS - {"__call__"}:
+            # pytest supplies a fixture's arguments. Before 8.4, a fixture was a function with this attribute.
+            if member in PROTOCOLS - {"__call__"} or hasattr(value, "_pytestfixturefunction"):
                 continue
             if isinstance(value, classmethod | staticmethod):
                 yield from of_function(f"{name}.{member}", getattr(kind, member))
