@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from benchmarks.speed.case import OURS, Case, faster
+from benchmarks.speed.case import OURS, Case, Goal, faster
 from benchmarks.speed.cases._common import CALM, STORM, on_every_broker, task_queues
 from benchmarks.speed.trial import Trial
 
@@ -17,3 +17,22 @@ def cases() -> Iterator[Case]:
     yield Case("rabbitmq", "storm", trials, [faster(8, *tuple(peers)[:2]), faster(0.7, "py-amqp loop")])
 
     yield from on_every_broker("rabbitmq", scheduler="plain_amqp")
+    yield from _across_a_network()
+
+
+def _across_a_network() -> Iterator[Case]:
+    ours, threaded = Trial("ours_distant", "apublish", "200", count=40_000), "redeliver, 200 threads"
+    trials = {OURS: ours, threaded: replace(ours, action="publish")}
+    trials["aio-pika"] = replace(ours, contestant="peer_aio_pika", count=15_000)
+    goals = [faster(1.5, "aio-pika"), Goal("rate", ">=", 1, ("aio-pika",), threaded)]
+    yield Case("rabbitmq", "publishers", trials, goals, units={"rate": "confirmed publishes/s"})
+
+    calm = Trial("ours_distant", count=60_000)
+    trials = {OURS: replace(calm, variant="failing"), "no failures": calm}
+    yield Case("rabbitmq", "tenth fails", trials, [faster(0.7, "no failures")])
+
+    limits = {"start": 1, "threads": 100, "descriptors": 300, "idle": 2.3}
+    goals = [Goal(metric, "<=", bound) for metric, bound in limits.items()]
+    units = {"start": "s to start", "threads": "threads", "descriptors": "descriptors"}
+    trials = {OURS: Trial("ours_distant", "idle", "quorum")}
+    yield Case("rabbitmq", "50 idle sources", trials, goals, tuple(limits), 0, units)
