@@ -15,8 +15,10 @@ from typing import Any
 
 from redeliver._errors import ConfigurationError
 from redeliver._registry import find_adapter, missing_client
-from redeliver._urls import hide_password, scheme_of
-from redeliver.adapter import Adapter
+from redeliver._urls import hide_password, ports_of, scheme_of
+from redeliver.adapter import Adapter, _fork
+
+_WEB_PORTS = {80, 443}  # A program has other connections to these.
 
 
 class Connection:
@@ -61,10 +63,14 @@ class Connection:
             self._adapter.close()
 
     def _connect(self) -> Adapter:
+        marked = _fork.marks()
         try:
-            return self._factory(self._target, **self._settings)
+            adapter = self._factory(self._target, **self._settings)
         except ImportError as error:
             raise missing_client(self._scheme, error) from error
+        if _fork.marks() <= marked:  # It does not say which sockets are its own, so go by the URL.
+            _fork.drop_after_fork(self, ports=ports_of(self._target) - _WEB_PORTS)
+        return adapter
 
 
 _connections: weakref.WeakSet[Connection] = weakref.WeakSet()

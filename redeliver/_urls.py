@@ -44,6 +44,13 @@ def find_query(rest: str) -> int | None:
     return None if position < 0 else position
 
 
+def ports_of(url: str) -> set[int]:
+    """The ports that are written in a URL."""
+    rests = (part.partition("://")[2] for part in alternatives(url))
+    places = (rest[: find_query(rest)].rpartition("@")[2].partition("/")[0] for rest in rests)
+    return {int(port) for place in places for port in re.findall(r":([0-9]{1,5})(?=[,;]|$)", place)}
+
+
 def hide_password(url: str) -> str:
     """The URL as it may appear in a log or an error. It errs on the side of hiding too much."""
     url = re.sub(r"(?<=[?&])[\w.%-]{1,200}(?==)", _plain_name, url)

@@ -32,6 +32,11 @@ def drop_after_fork(owner: _Owner, *, ports: Iterable[int] = ()) -> _Owner:
     return owner
 
 
+def marks() -> frozenset[int]:
+    """For telling whether an adapter marks its own sockets."""
+    return frozenset(_owners.copy())
+
+
 def drop_inherited() -> None:
     """In a child: point the descriptors at nothing. Closing them would free numbers that their objects still use."""
     descriptors: set[int] = set()

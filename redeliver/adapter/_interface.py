@@ -53,6 +53,8 @@ class Adapter(abc.ABC):
 
     def browse(self, route: Route) -> Browser:
         """Open the route's dead letters. The default consumes them as a queue and releases those that stay."""
+        if self.exists(route) is False:  # Consuming might make the queue.
+            return _EmptyBrowser()
         queue = Route(source=route.dead_letter, dead_letter=route.dead_letter)
         return _ConsumingBrowser(self.consume(queue, 2**15))
 
@@ -165,6 +167,17 @@ class Browser(abc.ABC):
     @abc.abstractmethod
     def close(self) -> None:
         """Finish the removals and leave the rest for the next reader."""
+
+
+class _EmptyBrowser(Browser):
+    def read(self, limit: int) -> Sequence[Delivery]:
+        return ()
+
+    def remove(self, letters: Sequence[Delivery]) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
 
 
 class _ConsumingBrowser(Browser):

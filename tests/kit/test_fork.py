@@ -118,3 +118,19 @@ def test_a_child_does_not_keep_marked_sockets_and_locks_open():
         say(ends[2].recv(9))
     """)
     assert said == ["parent [b'', b'']", "parent b'mine'"]
+
+
+def test_a_child_lets_go_of_the_sockets_of_an_adapter_that_marks_none():
+    said = run("""
+        server = socket.create_server(("127.0.0.1", 0))
+        held = socket.create_connection(server.getsockname())
+        broker = redeliver.connect(f"noisy://u:1@127.0.0.1:{server.getsockname()[1]}/0")
+        near, far = socket.socketpair()
+        if not os.fork():
+            far.recv(1)
+            os._exit(0)
+        held.close()
+        say(server.accept()[0].recv(1))
+        near.send(b"!")
+    """)
+    assert "parent b''" in said
