@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import math
+import time
+from collections.abc import Mapping
+
 from redeliver import Message, RedeliveryPolicy
+from redeliver.adapter import Header, Outgoing
 
 
 class HandlerFailed(Exception):
@@ -36,3 +41,11 @@ def mixed(count: int) -> list[str]:
 def waits(*delays: float) -> RedeliveryPolicy:
     """The policy with these waits; with none, it dead-letters at the first failure."""
     return RedeliveryPolicy(delays=delays) if delays else RedeliveryPolicy(max_attempts=1)
+
+
+def outgoing(id: str, body: bytes = b"body", headers: Mapping[str, str] | None = None, delay: float = 0.0) -> Outgoing:
+    """A message for the adapter itself, past the checks of `publish`."""
+    own = {Header.ID: id}
+    if delay:
+        own |= {Header.DUE: str(math.ceil((time.time() + delay) * 1000)), Header.DELAY: str(math.ceil(delay * 1000))}
+    return Outgoing(body, {**(headers or {}), **own}, id, delay=delay)

@@ -18,8 +18,9 @@ from typing import Any
 
 import attrs
 
+import redeliver
 from redeliver import Event, Message
-from redeliver.adapter import Adapter
+from redeliver.adapter import Adapter, register
 from redeliver_contracts._behaviour import as_named
 from redeliver_contracts._tap import Step, id_of, tapped
 
@@ -38,11 +39,17 @@ class Plan:
 
     death: str = "SIGKILL"
     die_at: str | None = None
-    """"in handler", or "before" or "after" and a step's name. Besides, a message named "killer" kills its handler."""
+    """"in handler", "with a delivery", or "before" or "after" and a step's name. A message "killer" kills too."""
 
     handling_time: float = 0.0
     gate: Path | None = None
     """Handlers wait until this file exists."""
+
+    task: str = "work"
+    """Or "list", to die while it reads the dead letters; or "fork and publish"."""
+
+    fork_in_handler: bool = False
+    """Leave an idle child behind, as a process pool does. It lasts for as long as the gate file exists."""
 
 
 class _Unpickler(pickle.Unpickler):
@@ -76,8 +83,49 @@ class _Child:
 
     def run(self) -> None:
         plan = self._plan
-        with tapped(plan.factory(plan.url, **plan.settings), self._intercept) as broker:
-            broker.worker(plan.source, self._handle, on_event=self._record, **plan.worker).run()
+        if plan.task == "work" and not plan.fork_in_handler:
+            broker = tapped(plan.factory(plan.url, **plan.settings), self._intercept)
+        else:  # The rule for forks needs the real URL.
+            register(plan.url.partition("://")[0], plan.factory)
+            broker = redeliver.connect(plan.url, **plan.settings)
+        with broker:
+            if plan.task == "work":
+                broker.worker(plan.source, self._handle, on_event=self._record, **plan.worker).run()
+            elif plan.task == "list":
+                route = {name: plan.worker[name] for name in ("subscription", "policy", "options")}
+                for _ in broker.dead_letters(plan.source, **route):
+                    self._die()
+            else:
+                self._fork_and_publish(broker)
+
+    def _fork_and_publish(self, broker: redeliver.Broker) -> None:
+        def publish(who: str) -> None:
+            for number in range(4):
+                id = f"{who}-{number}"
+                size = min(200_000, broker.capabilities.max_message_size // 2)
+                broker.publish(self._plan.source, id.encode().ljust(size, b"."), id=id)
+                self._write("published", id)
+
+        publish("before")
+        children = []
+        for number in range(3):
+            if pid := os.fork():
+                children.append(pid)
+                continue
+            try:
+                publish(f"child-{number}")
+                broker.close()
+            except redeliver.ConfigurationError as error:
+                self._write("refused", str(error))
+            except BaseException as error:
+                self._write("failed", repr(error))
+            os._exit(0)
+        publish("beside")
+        for pid in children:
+            if status := os.waitpid(pid, 0)[1]:
+                self._write("failed", f"a child ended with the status {status}")
+        publish("after")
+        self._write("done", None)
 
     def _write(self, kind: str, id: str | None, attempt: int = 0) -> None:
         os.write(self._ledger, json.dumps([kind, id, attempt]).encode() + b"\n")
@@ -89,6 +137,11 @@ class _Child:
     def _handle(self, message: Message) -> None:
         self._called.add(message.id)
         self._write("call", message.id, message.attempt)
+        if self._plan.fork_in_handler and not os.fork():
+            ends_at = time.monotonic() + 600
+            while self._plan.gate and self._plan.gate.exists() and time.monotonic() < ends_at:
+                time.sleep(0.05)
+            os._exit(0)
         while self._plan.gate and not self._plan.gate.exists():
             time.sleep(0.01)
         time.sleep(self._plan.handling_time)
@@ -109,6 +162,7 @@ class _Child:
         if step.name == "receive":
             for delivery in result:
                 self._write("receive", id_of(delivery))
+                self._reach("with a delivery")
         self._reach(f"after {step.name}")
         return result
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,9 @@ class Hooks:
 
     lease: float = 2.0
     """The seconds that `short_lease_settings` gives to a lease, or to the heartbeat's timeout."""
+
+    reserved_headers: Collection[str] = ()
+    """Header names that this broker obeys or overwrites, beside those that the suite finds by itself."""
 
     def connect_settings(self) -> Mapping[str, Any]:
         """Keywords for `connect` in every case."""

@@ -5,9 +5,11 @@ from __future__ import annotations
 import json
 import os
 import pickle
+import signal
 import subprocess
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import pytest
@@ -56,6 +58,7 @@ class Process:
                 stdin=stdin,
                 stdout=output,
                 stderr=output,
+                process_group=0,
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
             )
         orders.unlink()
@@ -81,7 +84,7 @@ class Process:
 
     @property
     def broken(self) -> bool:
-        return self.exit_code is not None and not self._told_to_stop and not self.died
+        return self.exit_code is not None and not (self._told_to_stop or self.died or self.entries("done"))
 
     def account(self) -> str:
         calls = [f"{entry.id}#{entry.attempt}" for entry in self.entries("call")]
@@ -100,7 +103,9 @@ class Process:
         self.expect(lambda: self.exit_code is not None, "a worker stops on SIGTERM", "it still runs")
 
     def _kill(self) -> None:
-        self._process.kill()
+        with suppress(ProcessLookupError, PermissionError):  # The group has whatever the process forked.
+            if self._process.returncode is None:
+                os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
 
 

@@ -4,8 +4,8 @@ import asyncio
 import socket
 import struct
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Self
 from urllib.parse import urlsplit
 
@@ -35,6 +35,8 @@ class Proxy:
         self.url = url.replace(parts.netloc, f"{login}{at}{_HOST}:{self.port}", 1)
         self.accepted = 0
         """How many connections it has passed on to the broker."""
+        self.sent = 0
+        """How many bytes it has passed on to the broker."""
         self._refusing = False
         self._requests, self._replies = asyncio.Event(), asyncio.Event()
         self._links: set[asyncio.Task[None]] = set()
@@ -83,6 +85,20 @@ class Proxy:
             self._replies.set()
 
         self._call(heal)
+
+    def cut_connections(self) -> None:
+        """Reset every connection, and accept new ones. This is the suite's fixture of the same name."""
+        self.cut()
+        self.heal()
+
+    @contextmanager
+    def swallowing(self) -> Iterator[None]:
+        """Lose all traffic for the length of the block. This is the suite's `black_hole` fixture."""
+        self.black_hole()
+        try:
+            yield
+        finally:
+            self.cut_connections()
 
     def close(self) -> None:
         if self._loop.is_closed():
@@ -152,6 +168,8 @@ class Proxy:
                 sink.shutdown(socket.SHUT_WR)
                 return
             await self._loop.sock_sendall(sink, data)
+            if passing is self._requests:
+                self.sent += len(data)
             chunks.task_done()
 
 

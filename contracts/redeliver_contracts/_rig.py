@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
+import re
 import reprlib
 import threading
 import time
 import uuid
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
@@ -15,9 +17,10 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 import pytest
 
 import redeliver
-from redeliver import RedeliveryPolicy
+from redeliver import RedeliverError, RedeliveryPolicy
 from redeliver.adapter import Adapter, Capabilities, find_adapter
 from redeliver_contracts._behaviour import waits
+from redeliver_contracts._proxy import Proxy
 from redeliver_contracts._source import Source
 from redeliver_contracts._tap import Intercept, tapped
 
@@ -75,7 +78,10 @@ class Rig:
     @cached_property
     def adapter(self) -> Adapter:
         """A connection with no engine on it."""
-        adapter = self.factory(self.url, **self.settings())
+        return self.open_adapter()
+
+    def open_adapter(self, *, short_lease: bool = False) -> Adapter:
+        adapter = self.factory(self.url, **self.settings(short_lease=short_lease))
         self.cleanup.callback(adapter.close)
         return adapter
 
@@ -87,17 +93,56 @@ class Rig:
         if not getattr(self.capabilities, capability):
             pytest.skip(f"the adapter declares Capabilities.{capability}=False")
 
-    def fixture(self, name: str) -> Callable[[], Any]:
+    def fixture(self, name: str) -> Callable[..., Any]:
         """An optional fixture. A default of ours on the class would hide one in the author's module or conftest."""
         try:
-            found: Callable[[], Any] | None = self._request.getfixturevalue(name)
+            found: Callable[..., Any] | None = self._request.getfixturevalue(name)
         except pytest.FixtureLookupError as error:
             if error.argname != name:
                 raise
             found = None
+            if name in ("cut_connections", "black_hole") and (proxy := self._own_proxy()):
+                found = proxy.cut_connections if name == "cut_connections" else proxy.swallowing
         if found is None:
             pytest.skip(f"there is no `{name}` fixture")
         return found
+
+    def proxy(self) -> Proxy:
+        """Send the case's traffic through a proxy. Call it before the first connection is made."""
+        return self._own_proxy() or pytest.skip("the suite can't put a proxy in front of this broker")
+
+    def _own_proxy(self) -> Proxy | None:
+        place = place_of(self.url)
+        if place is None or place.rpartition(":")[0] not in ("127.0.0.1", "localhost"):
+            return None
+        proxy = self.cleanup.enter_context(Proxy(self.url))
+        probe = os.urandom(20_000)
+        # A broker may check the name that it was reached by, or send its clients to another address.
+        with suppress(RedeliverError), redeliver.connect(proxy.url, **self.settings()) as broker:
+            source = Source(self, self.hooks.queue_source(self.name()), waits(), connection=broker).declare()
+            before = proxy.sent
+            source.publish("probe", probe[: broker.capabilities.max_message_size // 2])
+            if proxy.sent - before >= min(len(probe), broker.capabilities.max_message_size // 2):
+                self.url = proxy.url
+                return proxy
+        return None
+
+    def at_once(self, calls: Mapping[str, Callable[[], object]], guarantee: str) -> dict[str, object]:
+        """What each call returned or raised. They run side by side, so that their timeouts overlap."""
+        outcomes: dict[str, object] = {}
+
+        def run(name: str) -> None:
+            try:
+                outcomes[name] = calls[name]()
+            except Exception as error:
+                outcomes[name] = error
+
+        for name in calls:
+            threading.Thread(target=run, args=(name,), name=f"contract-{name}", daemon=True).start()
+        self.wait(
+            lambda: len(outcomes) == len(calls), guarantee, lambda: f"{sorted({*calls} - {*outcomes})} still running"
+        )
+        return outcomes
 
     def name(self) -> str:
         return f"contract-{uuid.uuid4().hex[:16]}"
@@ -146,6 +191,12 @@ class Rig:
     def fail(self, guarantee: str, seen: str) -> NoReturn:
         accounts = "".join(f"\nWorker {n}: {witness.account()}" for n, witness in enumerate(self.witnesses, 1))
         raise AssertionError(f"Broken guarantee: {guarantee}.\nSeen: {seen}{accounts}")
+
+
+def place_of(url: str) -> str | None:
+    """The URL's `host:port`, if it has just one."""
+    match = re.match(r"[^:]+://(?:[^/?]*@)?([\w.-]+:[0-9]+)(?:[/?][^;]*)?$", url)
+    return match[1] if match else None
 
 
 def _show(seen: object) -> str:

@@ -5,15 +5,16 @@ from __future__ import annotations
 import time
 import uuid
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 import attrs
 
 import redeliver
-from redeliver import BrokerUnavailable, DeadLetter, Message, PublishError, RedeliveryPolicy
-from redeliver.adapter import Consumer, Delivery, Outgoing, Route
+from redeliver import BrokerUnavailable, DeadLetter, Message, PublishError, RedeliverError, RedeliveryPolicy
+from redeliver.adapter import Adapter, Consumer, Delivery, Outgoing, Route
 from redeliver_contracts._behaviour import as_named, fail, succeed, waits
-from redeliver_contracts._guarantees import DELIVERED, LETTERS_KEPT, NO_LOSS, RETRIED, SETTLED
+from redeliver_contracts._guarantees import DELIVERED, LETTERS_KEPT, NO_LOSS, OWN_ERRORS, RETRIED, SETTLED
 from redeliver_contracts._run import Run
 from redeliver_contracts._tap import Step, id_of
 
@@ -159,10 +160,44 @@ class Source:
         others = [call for call in run.calls if call.id != sentinel]
         self.rig.check(not others, guarantee, f"a new worker still got {others[:10]}")
 
-    def consumer(self, prefetch: int) -> Consumer:
+    def consumer(self, prefetch: int, adapter: Adapter | None = None) -> Consumer:
         """The adapter's own consumer. The caller closes it."""
-        self.rig.adapter.declare(self.route)
-        return self.rig.adapter.consume(self.route, prefetch)
+        adapter = adapter or self.rig.adapter
+        adapter.declare(self.route)
+        return adapter.consume(self.route, prefetch)
+
+    def drain(self, ids: Iterable[str], guarantee: str) -> list[Delivery]:
+        """Receive and ack until all of these have come. The patience starts afresh whenever one does."""
+        wanted, got = set(ids), list[Delivery]()
+        total = len(wanted)
+
+        def progress() -> bool:
+            consumer.keep_alive([])
+            if batch := consumer.receive(500, 0.1):
+                got.extend(batch)
+                consumer.ack(batch)
+            before = len(wanted)
+            wanted.difference_update(map(id_of, batch))
+            return len(wanted) < before
+
+        with closing(self.consumer(500)) as consumer:
+            while wanted:
+                self.rig.wait(progress, guarantee, lambda: f"{len(wanted)} of {total} never came: {sorted(wanted)[:5]}")
+        return got
+
+    def send(self, messages: Sequence[Outgoing], how: str = "send") -> dict[str, Exception | None]:
+        """Call `send`, `send_retries` or `send_dead_letters`, and give each id's result."""
+        method = getattr(self.rig.adapter, how)
+        try:
+            results = list(method(self.name if how == "send" else self.route, messages))
+        except RedeliverError as error:
+            return {message.id: error for message in messages}
+        except Exception as error:
+            self.rig.fail(OWN_ERRORS, f"{how} raised {error!r}")
+        self.rig.equal(len(results), len(messages), f"{how} gives one result for each message")
+        strange = [result for result in results if result is not None and not isinstance(result, RedeliverError)]
+        self.rig.check(not strange, f"each result of {how} is None or a PublishError", strange)
+        return {message.id: result for message, result in zip(messages, results, strict=True)}
 
     def take(self, consumer: Consumer, count: int, guarantee: str = DELIVERED, extra: float = 0.0) -> list[Delivery]:
         held: list[Delivery] = []

@@ -1,22 +1,30 @@
 """The cases, one situation a file."""
 
+from redeliver_contracts._cases.broker_is_unreachable import BrokerIsUnreachable
+from redeliver_contracts._cases.broker_refuses import BrokerRefuses
 from redeliver_contracts._cases.broker_restarts import BrokerRestarts
+from redeliver_contracts._cases.browsing import Browsing
 from redeliver_contracts._cases.closing import Closing
 from redeliver_contracts._cases.competing_consumers import CompetingConsumers
 from redeliver_contracts._cases.connection_drops import ConnectionDrops
 from redeliver_contracts._cases.copies_keep_the_message import CopiesKeepTheMessage
 from redeliver_contracts._cases.copy_fails import CopyFails
 from redeliver_contracts._cases.dead_letters_wait import DeadLettersWait
+from redeliver_contracts._cases.delivered_again import DeliveredAgain
 from redeliver_contracts._cases.dependency_is_down import DependencyIsDown
 from redeliver_contracts._cases.foreign_messages import ForeignMessages
 from redeliver_contracts._cases.handler_is_slow import HandlerIsSlow
 from redeliver_contracts._cases.hooks_fail import HooksFail
 from redeliver_contracts._cases.keys_stay_in_order import KeysStayInOrder
 from redeliver_contracts._cases.long_delays import LongDelays
+from redeliver_contracts._cases.looking_in import LookingIn
 from redeliver_contracts._cases.message_kills_the_process import MessageKillsTheProcess
 from redeliver_contracts._cases.oversized import Oversized
+from redeliver_contracts._cases.process_forks import ProcessForks
 from redeliver_contracts._cases.publishing import Publishing
 from redeliver_contracts._cases.redrive import Redrive
+from redeliver_contracts._cases.repairing import Repairing
+from redeliver_contracts._cases.reserved_names import ReservedNames
 from redeliver_contracts._cases.retry_cycle import RetryCycle
 from redeliver_contracts._cases.round_trip import RoundTrip
 from redeliver_contracts._cases.settling import Settling
@@ -35,6 +43,8 @@ class RetryCycleContract(RetryCycle, Hooks):
 class AdapterContract(
     BrokerRestarts,
     ConnectionDrops,
+    BrokerIsUnreachable,
+    ProcessForks,
     MessageKillsTheProcess,
     WorkerIsKilled,
     CopyFails,
@@ -42,11 +52,17 @@ class AdapterContract(
     DependencyIsDown,
     KeysStayInOrder,
     UnsupportedRequests,
+    BrokerRefuses,
     Oversized,
+    ReservedNames,
+    DeliveredAgain,
+    LookingIn,
     HooksFail,
     ForeignMessages,
     Subscriptions,
+    Repairing,
     Redrive,
+    Browsing,
     DeadLettersWait,
     WorkerRestarts,
     LongDelays,
@@ -60,9 +76,13 @@ class AdapterContract(
 ):
     """Every case. Subclass it under a name that starts with `Test`, and supply a `broker_url` fixture.
 
-    Three optional fixtures, each a callable, unlock the fault cases:
+    Optional fixtures, each a callable, unlock more cases:
 
     - `restart_broker()` kills the broker, starts it at the same URL, and returns when it is ready.
     - `cut_connections()` drops every connection made through `broker_url`.
     - `with black_hole():` swallows the traffic through `broker_url` for the length of the block.
+    - `small_source()` makes a source that the broker limits to under 100 messages of 10 kB, and returns its name.
+    - `write_unreadable(source)` puts something there that the adapter can't read.
+
+    For a broker on loopback, the suite stands in for the second and the third with a proxy of its own.
     """

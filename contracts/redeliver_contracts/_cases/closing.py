@@ -1,11 +1,16 @@
 """Workers and connections end cleanly."""
 
+import gc
+import os
+import threading
 import time
+from contextlib import closing
 
-from redeliver_contracts._behaviour import numbered
+from redeliver_contracts._behaviour import numbered, outgoing, waits
 from redeliver_contracts._guarantees import DELIVERED
 from redeliver_contracts._processes import Process
 from redeliver_contracts._rig import Rig
+from redeliver_contracts._tap import id_of
 
 
 class Closing:
@@ -51,3 +56,50 @@ class Closing:
         run.stop()
         rig.equal(sorted(map(repr, run.calls)), [f"{id}#1" for id in rest], "SIGTERM repeats and charges nothing")
         queue.expect_empty()
+
+    def test_close_finishes_acks_releases_and_removals(self, rig: Rig) -> None:
+        queue = rig.queue(waits())
+        queue.bury(["poison-removed"])
+        queue.expect_letters(["poison-removed"])
+        ids = numbered("healthy", rig.count(250, least=26))
+        queue.publish_all(ids)
+        with closing(rig.open_adapter(short_lease=True)) as adapter:
+            with closing(adapter.browse(queue.route)) as browser:
+                browser.remove(browser.read(10))
+            with closing(queue.consumer(len(ids), adapter)) as consumer:
+                held = queue.take(consumer, len(ids))
+                consumer.ack(held[13:-1])
+                consumer.ack(held[-1:])
+                consumer.release(held[:13])
+        released = sorted(str(id_of(delivery)) for delivery in held[:13])
+        run = queue.start()
+        time.sleep(1.25 * rig.hooks.lease + 0.3)  # A message whose ack was lost returns when its lease ends.
+        run.expect_ended(released, "release gives back every message that it is given")
+        run.stop()
+        again = sorted({call.id for call in run.calls}.difference(released))
+        guarantee = "ack removes every message that it is given, and close sends the acks that are still buffered"
+        rig.check(not again, guarantee, f"{len(again)} acked messages came again: {again[:5]}")
+        queue.expect_letters([], "Browser.close finishes the removals")
+
+    def test_close_leaves_no_threads_or_descriptors(self, rig: Rig) -> None:
+        queue = rig.queue()
+
+        def use_and_close() -> None:
+            with closing(rig.factory(rig.url, **rig.settings())) as adapter:
+                adapter.send(queue.name, [outgoing("unread")])
+                with closing(queue.consumer(1, adapter)) as consumer:
+                    consumer.receive(1, 0)
+
+        def in_use() -> tuple[int, int]:
+            gc.collect()
+            return threading.active_count(), len(os.listdir("/dev/fd")) if os.path.isdir("/dev/fd") else 0
+
+        use_and_close()  # A client may set up something once for the whole process.
+        before, rounds = in_use(), 5
+        for _ in range(rounds):
+            use_and_close()
+        rig.wait(
+            lambda: all(now - then < rounds for now, then in zip(in_use(), before, strict=True)),
+            "close ends the threads and closes the sockets of a consumer and of an adapter",
+            lambda: f"(threads, descriptors) went from {before} to {in_use()} in {rounds} rounds",
+        )

@@ -1,8 +1,9 @@
 """A retry or a dead letter is the same message, however often it is copied."""
 
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from redeliver_contracts._behaviour import waits
+from redeliver_contracts._behaviour import succeed, waits
 from redeliver_contracts._guarantees import DEAD_LETTERED, EXACT_BUDGET, INTACT
 from redeliver_contracts._rig import Rig
 from redeliver_contracts._tap import Step
@@ -43,3 +44,24 @@ class CopiesKeepTheMessage:
         early, late = max(sizes[:8]), max(sizes[8:])
         rig.check(late <= early + 32, "a message does not grow with its retries", f"{early} bytes, and later {late}")
         rig.equal(queue.expect_letters(["poison"], DEAD_LETTERED)[0].attempts, 51, EXACT_BUDGET)
+
+    def test_properties_outlast_retries_and_a_redrive(self, rig: Rig) -> None:
+        moment = datetime.now(UTC).replace(microsecond=0) - timedelta(seconds=90)
+        sent = {"correlation_id": "c:1 é", "reply_to": "replies", "type": "order", "priority": 3, "timestamp": moment}
+        queue = rig.queue(waits(0.05))
+        queue.publish("poison", properties=sent)
+        run = queue.start()
+        run.expect_ended(["poison"])
+        run.stop()
+        (letter,) = queue.expect_letters(["poison"])
+        queue.dead_letters().redrive()
+        stages = {
+            "at first": run.calls[0].message,
+            "on the retry": run.calls[-1].message,
+            "on the dead letter": letter.message,
+            "after a redrive": queue.start(succeed).expect_call("poison"),
+        }
+        guarantee = "the fields in Capabilities.properties come back in Delivery.properties, and copies keep them"
+        for stage, message in stages.items():
+            rig.equal({stage: {name: message.properties.get(name) for name in sent}}, {stage: sent}, guarantee)
+            rig.equal(dict(message.headers), {}, "the broker's own fields are not among the headers")

@@ -57,3 +57,15 @@ class ForeignMessages:
         reasons = {letter.message.body: letter.reason for letter in queue.letters(2, guarantee)}
         rig.equal(reasons, {b"body": "exhausted", b"foreign": "unknown"}, guarantee)
         rig.equal((queue.dead_letters().purge(), queue.dead_letters().purge(include_foreign=True)), (1, 1), guarantee)
+
+    def test_an_unreadable_message_is_dead_lettered_and_the_worker_goes_on(self, rig: Rig) -> None:
+        write_unreadable = rig.fixture("write_unreadable")
+        queue = rig.queue(waits(3600))
+        write_unreadable(queue.name)
+        queue.publish("healthy")
+        run = queue.start()
+        guarantee = "what the adapter can't read is handed over with Delivery.unreadable set, not raised or dropped"
+        run.expect_ended(["healthy"], guarantee)
+        run.expect("dead_letter", 1, guarantee)
+        rig.equal([call.id for call in run.calls], ["healthy"], guarantee)
+        rig.equal(len(queue.letters(1, guarantee)), 1, guarantee)

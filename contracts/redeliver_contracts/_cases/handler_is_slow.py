@@ -2,6 +2,7 @@
 
 import time
 
+from redeliver_contracts._behaviour import numbered
 from redeliver_contracts._guarantees import DELIVERED, NO_LOSS
 from redeliver_contracts._rig import Rig
 
@@ -9,9 +10,10 @@ from redeliver_contracts._rig import Rig
 class HandlerIsSlow:
     def test_a_slow_handler_keeps_its_message_and_its_connection(self, rig: Rig) -> None:
         queue = rig.queue()
-        queue.publish_all(["slow", "prefetched"])
+        ids = ["slow", *numbered("prefetched", 11)]  # More than some brokers renew in one request.
+        queue.publish_all(ids)
         gate = rig.gate()
-        slow = queue.through(rig.connect(short_lease=True)).start(lambda message: gate.wait(), prefetch=2)
+        slow = queue.through(rig.connect(short_lease=True)).start(lambda message: gate.wait(), prefetch=12)
         rig.wait(lambda: slow.calls, DELIVERED, lambda: "no call")
         rival = queue.through(rig.connect(short_lease=True)).start()
         time.sleep(2 * rig.hooks.lease + 0.5)
@@ -20,7 +22,7 @@ class HandlerIsSlow:
         guarantee = "nobody else gets a message while its handler runs"
         slow.expect_no_duplicates(rival, guarantee=guarantee)
         rig.wait(
-            lambda: len(slow.ids("handled") + rival.ids("handled")) >= 2, NO_LOSS, lambda: "fewer than two handled"
+            lambda: len(slow.ids("handled") + rival.ids("handled")) >= len(ids), NO_LOSS, lambda: "some are not handled"
         )
         slow.stop()
         rival.stop()

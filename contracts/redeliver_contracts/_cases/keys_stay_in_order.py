@@ -1,11 +1,15 @@
 """With ordered=True, a keyed message fails."""
 
 import itertools
+import math
 import time
+from typing import Any, cast
 
 from redeliver import Message, RedeliveryPolicy
+from redeliver.adapter import Consumer
 from redeliver_contracts._behaviour import fail, numbered, waits
 from redeliver_contracts._rig import Rig
+from redeliver_contracts._tap import Step
 
 
 class KeysStayInOrder:
@@ -48,3 +52,40 @@ class KeysStayInOrder:
         second = queue.start(concurrency=4)
         second.expect_ended(set(ids) - set(first.ids("handled")))
         rig.equal([call.id for call in first.calls + second.calls], ids, "released messages return in their order")
+
+    def test_a_batch_keeps_its_order(self, rig: Rig) -> None:
+        queue = rig.ordered_queue(waits(0))
+        ids = numbered("healthy", rig.count(120, least=25))
+        rig.broker.publish_many(queue.name, [Message(b"body", id=id) for id in ids], key="k")
+        run = queue.start(concurrency=4)
+        run.expect_ended(ids)
+        rig.equal([call.id for call in run.calls], ids, "the messages of one send come in their order")
+
+    def test_a_second_worker_does_not_share_a_key(self, rig: Rig) -> None:
+        received: list[object] = []
+
+        def take_only_one(step: Step) -> Any:
+            if step.name != "receive":
+                return step.proceed()
+            if received:
+                time.sleep(0.01)
+                return []
+            received.extend(cast(Consumer, step.target).receive(1, 0.05))
+            return received[:]
+
+        queue, gate = rig.ordered_queue(waits(0)), rig.gate()
+        ids = numbered("healthy", 12)
+        queue.publish(ids[0], key="k")
+        first = queue.through(rig.tap(take_only_one)).start(lambda message: gate.wait(), prefetch=1)
+        first.expect_call(ids[0])
+        second = queue.through(rig.connect()).start()
+        for id in ids[1:]:
+            queue.publish(id, key="k")
+        time.sleep(1.5)
+        gate.set()
+        first.stop()
+        second.expect_ended(ids[1:], "another worker takes over an ordered source when the first one stops")
+        # A broker may move the key to the second worker, if it sends the unacked message again first.
+        calls = sorted(first.calls + second.calls, key=lambda call: call.ended or math.inf)
+        guarantee = "with Capabilities.ordering, no worker gets a key's next message while another holds an earlier one"
+        rig.equal(list(dict.fromkeys(call.id for call in calls)), ids, guarantee)

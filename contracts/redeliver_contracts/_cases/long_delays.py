@@ -3,10 +3,14 @@
 import time
 from contextlib import closing
 
+import pytest
+
 from redeliver import Message, Retry
-from redeliver_contracts._behaviour import numbered, waits
+from redeliver_contracts._behaviour import numbered, outgoing, waits
 from redeliver_contracts._guarantees import NEVER_EARLY, RETRIED
 from redeliver_contracts._rig import Rig
+from redeliver_contracts._run import CLOCK_SLACK
+from redeliver_contracts._tap import id_of
 
 
 class LongDelays:
@@ -65,3 +69,34 @@ class LongDelays:
         run.stop()
         run.expect_no_duplicates()
         queue.expect_empty()
+
+    def test_no_delay_is_rounded_down_or_overflows(self, rig: Rig) -> None:
+        rig.needs("delays")
+        queue = rig.queue()
+        declared = rig.adapter.capabilities_for(queue.route)
+        if not declared.delays:
+            pytest.skip("the adapter declares Capabilities.delays=False")
+        early, longest = declared.early, min(declared.longest_delay, 30 * 86_400)
+        soon = {min(early + fraction, longest) for fraction in (0.095, 0.49, 1.49)}
+        delays = {f"{how} {delay:g} s": delay for how in ("send", "send_retries") for delay in {*soon, longest}}
+        awaited = {id for id, delay in delays.items() if delay in soon}
+        guarantee = f"a delay up to Capabilities.longest_delay is held, to within the {early:g} s of Capabilities.early"
+        sent_at: dict[str, float] = {}
+
+        def look(timeout: float = 0.02) -> bool:
+            consumer.keep_alive([])
+            for delivery in consumer.receive(10, timeout):
+                id = str(id_of(delivery))
+                waited = time.monotonic() - sent_at[id]
+                rig.check(waited >= delays[id] - early - 2 * CLOCK_SLACK, guarantee, f"{id!r} came in {waited:.3f} s")
+                awaited.discard(id)
+                consumer.ack([delivery])
+            return not awaited
+
+        with closing(queue.consumer(10)) as consumer:
+            look()
+            for id in sorted(delays, key=delays.__getitem__, reverse=True):
+                sent_at[id] = time.monotonic()
+                rig.equal(queue.send([outgoing(id, delay=delays[id])], id.split()[0]), {id: None}, guarantee)
+                look(0)
+            rig.wait(look, "a delayed message comes when it is due", lambda: f"no {sorted(awaited)}", extra=max(soon))

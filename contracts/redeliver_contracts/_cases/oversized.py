@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pytest
 
-from redeliver import Message, MessageTooLarge
+from redeliver import Message, MessageTooLarge, PublishError
 from redeliver_contracts._behaviour import waits
 from redeliver_contracts._guarantees import INTACT
 from redeliver_contracts._rig import Rig
@@ -68,3 +68,34 @@ class Oversized:
         with pytest.raises(MessageTooLarge):
             queue.publish("too-large", headers={"big": "x" * (rig.capabilities.max_header_size + 1)})
         queue.expect_empty("a refused message is not delivered")
+
+    def test_headers_up_to_the_declared_limits_are_carried(self, rig: Rig) -> None:
+        limits = rig.capabilities
+        room = min(limits.max_headers_size, limits.max_message_size // 2, 2**18) - 2048 - 200
+        size = min(limits.max_header_size, room - 10)
+        sent = {
+            "poison-longest": {f"app_{number}": "x" * size for number in range(min(room // (size + 10), 400))},
+            "poison-most": {f"app_{number}": "x" for number in range(min(room // 10, 400))},
+        }
+        guarantee = "headers within max_header_size and max_headers_size are carried, retried and dead-lettered"
+        queue = rig.queue(waits(0))
+        for id, headers in sent.items():
+            try:
+                queue.publish(id, headers=headers)
+            except PublishError as error:
+                rig.fail(guarantee, f"{len(headers)} headers of {len(headers['app_0'])} bytes gave {error!r}")
+        queue.start().expect_ended(sent, guarantee)
+        for letter in queue.expect_letters(list(sent), guarantee):
+            got = dict(letter.message.headers)
+            seen = (
+                f"{letter.message.id} has {len(got)} headers, of up to {max(map(len, got.values()), default=0)} bytes"
+            )
+            rig.check(got == sent[letter.message.id], guarantee, seen)
+
+    def test_the_longest_id_and_key_are_carried(self, rig: Rig) -> None:
+        queue = rig.queue(waits(0))
+        id, key = "flaky " + "é" * 124, "注 " * min(256, rig.capabilities.max_header_size // 4)
+        queue.publish(id, key=key)
+        run = queue.start()
+        run.expect_ended([id], "an id of 255 bytes and a key of 1,024 are carried, whatever the broker's fields take")
+        rig.equal([call.message.key for call in run.calls], [key, key], INTACT)

@@ -64,3 +64,10 @@ class Publishing:
         guarantee = "a forwarded message starts at attempt 1 with its own id"
         rig.equal((got.attempt, got.last_error, dict(got.headers)), (1, None, {"tenant": "a"}), guarantee)
         rig.check(got.id not in (None, "flaky"), guarantee, f"the id {got.id!r}")
+
+    def test_the_same_id_and_body_twice_are_two_messages(self, rig: Rig) -> None:
+        queue = rig.queue()
+        queue.publish_all(["twin", "twin"])
+        queue.publish("twin")
+        guarantee = "nothing is deduplicated by Outgoing.id or by content, because a retry has its original's id"
+        queue.start(succeed).expect("handled", 3, guarantee)

@@ -35,6 +35,13 @@ class Redrive:
         with rig.tap(interrupt) as broker, pytest.raises(RedeliverError, match="interrupted on purpose"):
             queue.through(broker).dead_letters().redrive()
         guarantee = "an interrupted redrive loses nothing"
-        queue.expect_letters(ids, guarantee)
-        rig.equal(queue.dead_letters().redrive(), len(ids), guarantee)
-        queue.start(succeed).expect_ended(ids, guarantee)
+        # A broker may take a letter in the same step that stores its copy. Then none is left to remove.
+        if failing == "send_retries":
+            queue.expect_letters(ids, guarantee)
+        run = queue.start(succeed)
+
+        def missing() -> set[str]:
+            queue.dead_letters().redrive()
+            return set(ids).difference(run.ids("handled"))
+
+        rig.wait(lambda: not missing(), guarantee, lambda: f"{sorted(missing())} are in neither place")

@@ -7,8 +7,8 @@ from contextlib import closing
 import pytest
 
 from redeliver.adapter import Delivery
-from redeliver_contracts._behaviour import numbered
-from redeliver_contracts._guarantees import INTACT, SETTLED
+from redeliver_contracts._behaviour import numbered, outgoing
+from redeliver_contracts._guarantees import DELIVERED, INTACT, SETTLED
 from redeliver_contracts._rig import Rig
 from redeliver_contracts._tap import id_of
 
@@ -84,3 +84,43 @@ class Settling:
                     waker.join()
                 guarantee = f"a wake {when} a receive ends it"
                 rig.check(waited < rig.hooks.patience * 0.9, guarantee, f"it took its whole timeout, {waited:.1f} s")
+
+    def test_receive_keeps_to_its_timeout_and_does_not_wait_to_fill_its_limit(self, rig: Rig) -> None:
+        queue = rig.queue()
+        queue.publish("first")
+        long = rig.hooks.patience / 2
+
+        def receive() -> list[float]:
+            with closing(queue.consumer(5)) as consumer:
+                consumer.ack(queue.take(consumer, 1))
+                consumer.receive(5, 0)
+                consumer.receive(5, 0.05)
+                queue.publish("alone")
+                started = time.monotonic()
+                while not (got := consumer.receive(5, long)):
+                    started = time.monotonic()
+                consumer.ack(got)
+                return [time.monotonic() - started]
+
+        guarantee = "receive returns at its timeout, even one of 0, or as soon as it has one message"
+        outcome = rig.at_once({"receive": receive}, guarantee)["receive"]
+        if isinstance(outcome, Exception):
+            raise outcome
+        rig.check(isinstance(outcome, list) and outcome[0] < 0.9 * long, guarantee, f"it waited {long:g} s for more")
+
+    def test_a_delivery_is_what_was_sent_and_send_changes_nothing(self, rig: Rig) -> None:
+        queue = rig.queue()
+        message = outgoing("raw", b"\xff", {"tenant": "a"})
+        rig.equal(queue.send([message]), {"raw": None}, DELIVERED)
+        guarantee = "send leaves its messages as they were, because the engine may send them again"
+        rig.equal(message, outgoing("raw", b"\xff", {"tenant": "a"}), guarantee)
+        (got,) = queue.drain(["raw"], DELIVERED)
+        rig.equal((type(got.body), got.body, got.unreadable), (bytes, b"\xff", None), INTACT)
+        rig.equal(got.redeliveries, 0, "a first delivery has no redeliveries")
+
+    def test_wake_is_harmless_however_often_and_after_close(self, rig: Rig) -> None:
+        with closing(rig.queue().consumer(1)) as consumer:
+            outcomes = rig.at_once({"wake": lambda: [consumer.wake() for _ in range(1000)]}, "wake never blocks")
+        outcomes |= rig.at_once({"wake after close": consumer.wake}, "wake never blocks")
+        errors = {name: error for name, error in outcomes.items() if isinstance(error, Exception)}
+        rig.equal(errors, {}, "wake never raises")

@@ -1,6 +1,6 @@
 """Two subscriptions get one message, and one of them fails it."""
 
-from redeliver_contracts._behaviour import fail, succeed, waits
+from redeliver_contracts._behaviour import fail, numbered, succeed, waits
 from redeliver_contracts._guarantees import DEAD_LETTERED, DELIVERED
 from redeliver_contracts._rig import Rig
 
@@ -35,3 +35,14 @@ class Subscriptions:
         billing.publish("sentinel")
         bystander.expect_ended(["poison", "sentinel"], DELIVERED)
         rig.equal(bystander.attempts("poison"), [1], guarantee)
+
+    def test_workers_of_one_subscription_compete_and_a_delayed_message_reaches_all(self, rig: Rig) -> None:
+        billing, audit = rig.subscriptions(waits(0), "billing", "audit")
+        pair = [billing.through(rig.connect()).start() for _ in range(2)]
+        ids = numbered("healthy", 8)
+        billing.publish_all(ids)
+        billing.publish("delayed", delay=0.1)
+        guarantee = "each subscription gets each message once, however many workers it has, and whenever they start"
+        audit.start().expect_ended([*ids, "delayed"], guarantee)
+        rig.wait(lambda: len({*pair[0].ids("handled"), *pair[1].ids("handled")}) == 9, guarantee, lambda: "too few")
+        pair[0].expect_no_duplicates(pair[1], guarantee=guarantee)

@@ -1,0 +1,76 @@
+"""The broker has limits: of a message's size, of a backlog and of the dead letters."""
+
+import random
+
+import pytest
+
+from redeliver import PublishError, PublishUnknown, RedeliverError
+from redeliver.adapter import Header, Outgoing
+from redeliver_contracts._behaviour import numbered, outgoing, waits
+from redeliver_contracts._guarantees import CONFIRMS, INTACT
+from redeliver_contracts._rig import Rig
+from redeliver_contracts._source import Source
+from redeliver_contracts._tap import id_of
+
+_LARGEST_TRIED = 33 * 2**20
+
+
+def _fill(queue: Source, messages: list[Outgoing], how: str) -> list[str]:
+    """Send until the broker refuses, and give the ids that it confirmed."""
+    confirmed: list[str] = []
+    for start in range(0, len(messages), 500):
+        results = queue.send(messages[start : start + 500], how)
+        confirmed += [id for id, error in results.items() if error is None]
+        if any(results.values()):
+            break
+    queue.rig.check(confirmed, "an empty destination takes a small message", f"{how} gave {[*results.values()][:1]}")
+    return confirmed
+
+
+class BrokerRefuses:
+    def test_a_backlog_is_kept_whole_or_refused(self, rig: Rig) -> None:
+        queue = rig.queue()
+        confirmed = _fill(queue, [outgoing(id) for id in numbered("healthy", rig.count(10_500, least=120))], "send")
+        queue.drain(confirmed, f"{CONFIRMS}, and a full destination refuses and drops nothing")
+
+    def test_many_dead_letters_are_kept_whole_or_refused(self, rig: Rig) -> None:
+        queue = rig.queue(waits())
+        about = {Header.SOURCE: queue.name, Header.REASON: "exhausted", Header.FAILURES: "1"}
+        letters = [outgoing(id, headers=about) for id in numbered("poison", rig.count(5_200, least=120))]
+        confirmed = _fill(queue, letters, "send_dead_letters")
+        queue.expect_letters(confirmed, "the dead-letter destination keeps every letter that it confirmed")
+
+    @pytest.mark.parametrize("how", ["send", "send_retries"])
+    def test_each_result_is_true_beside_a_message_that_the_broker_may_refuse(self, rig: Rig, how: str) -> None:
+        queue, limits = rig.queue(), rig.capabilities
+        doubtful = [outgoing("large-header", headers={"big": "x" * min(4 * limits.max_header_size, 2**20)})]
+        if how == "send":
+            size = min(2 * limits.max_message_size, limits.max_message_size + 2**20, _LARGEST_TRIED)
+            doubtful.append(outgoing("large-body", random.Random(0).randbytes(size)))
+        results: dict[str, Exception | None] = {}
+        for message in doubtful:
+            results |= queue.send([outgoing(f"before-{message.id}"), message, outgoing(f"after-{message.id}")], how)
+        queue.through(rig.connect()).publish_when_possible("last")
+        arrived = queue.drain(["last", *(id for id, error in results.items() if error is None)], CONFIRMS)
+        got = {id_of(delivery): delivery for delivery in arrived}
+        wrong = {id: error for id, error in results.items() if error and id in got}
+        wrong = {id: error for id, error in wrong.items() if not isinstance(error, PublishUnknown)}
+        rig.equal(wrong, {}, "a message that may have been stored is a PublishUnknown, and no other error")
+        for message in doubtful:
+            if (delivery := got.get(message.id)) and results[message.id] is None:
+                whole = delivery.body == message.body and delivery.headers.get("big") == message.headers.get("big")
+                rig.check(whole, INTACT, f"{message.id} was confirmed, and came cut or changed")
+
+    def test_a_full_destination_refuses(self, rig: Rig) -> None:
+        queue = Source(rig, rig.fixture("small_source")(), waits())
+        confirmed = []
+        for id in numbered("healthy", 200):
+            try:
+                queue.publish(id, bytes(10_000))
+            except RedeliverError as error:
+                rig.check(isinstance(error, PublishError), CONFIRMS, repr(error))
+                break
+            confirmed.append(id)
+        else:
+            rig.fail(CONFIRMS, "all 200 messages for a source that holds under 100 were confirmed")
+        queue.drain(confirmed, CONFIRMS)
