@@ -4,32 +4,31 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import attrs
-import pulsar
 
-from redeliver import BrokerUnavailable, ConfigurationError, PublishError, RedeliverError
-from redeliver.adapter import Adapter, Browser, Capabilities, Consumer, Outgoing, Route
-from redeliver_pulsar import _names
+from redeliver import ConfigurationError
+from redeliver.adapter import Adapter, Browser, Capabilities, Consumer, Finding, Outgoing, Route, Stats
+from redeliver_pulsar import _checklist, _names, _schemas, _topics, _wire
+from redeliver_pulsar._acks import AckRepeater
+from redeliver_pulsar._admin import Admin
 from redeliver_pulsar._browser import PulsarBrowser
-from redeliver_pulsar._client import Busy, Connection, Missing, translated
+from redeliver_pulsar._client import Connection, Pool
 from redeliver_pulsar._consumer import PulsarConsumer
 from redeliver_pulsar._login import check_login
 from redeliver_pulsar._options import SUBSCRIPTION_TYPES, PulsarOptions
 from redeliver_pulsar._plan import Plan, Target, check_plan, make_plan, producer_defaults
-from redeliver_pulsar._producers import Pool, Producers
-from redeliver_pulsar._sending import Sending
+from redeliver_pulsar._producers import Format, Producers
+from redeliver_pulsar._sending import send_all
 from redeliver_pulsar._settings import read_settings
 
 _REMEMBERED = 10_000
 
 
 class PulsarAdapter(Adapter):
-    """Takes the keywords of `pulsar.Client`, and `token`, `token_file`, `client`, `send_timeout_seconds`,
-    `delay_tick_ms`, `longest_delay_seconds` and `max_message_size`. Plain values may stand in the URL's query too.
-    """
+    """Takes the keywords of `pulsar.Client`, and those in docs/brokers/pulsar.md. Plain values fit in the URL too."""
 
     options_type = PulsarOptions
     traceback_on_retries = True
@@ -42,11 +41,15 @@ class PulsarAdapter(Adapter):
             longest_delay=self._settings.longest_delay,
             subscriptions=True,
             ordering=True,
+            properties=_wire.PROPERTIES,
             max_message_size=self._settings.max_message_size,
             max_headers_size=2**20,
             max_header_size=2**18,
         )
-        self._pool = Pool(self._settings)
+        self._producers = Pool(partial(Producers, self._settings))
+        self._consumers = Pool(partial(Connection, self._settings))
+        self._repeater = AckRepeater(self._settings)
+        self._admin = None if self._settings.admin is None else Admin(self._settings.admin)
         self._planning = threading.RLock()
         self._plans: dict[Route, Plan] = {}
         self._targets: dict[str, Target] = {}
@@ -69,22 +72,24 @@ class PulsarAdapter(Adapter):
                 f"{other} and {plan.source} would get each other's retries through {plan.retries.topic}; "
                 "give each a retry topic of its own"
             )
-        with self._pool.lease() as producers:
-            connection = producers.connection
-            # A topic's first user decides whether typed consumers may join, so the schema goes first, and a plain
+        with self._producers.lease() as producers:
+            # A topic's first user decides whether typed consumers may join, so the schemas go first, and a plain
             # producer is made this early only to find a customizer's mistakes.
-            schema = connection.schema(plan.source)
+            schema = _schemas.fetch(producers, plan.source, _schemas.LATEST)
+            if plan.schema is not None:
+                _schemas.check_reader(plan.schema, plan.source, schema)
             for target in (plan.retries, plan.dead_letters):
-                if schema is not None or target.customized:
-                    producers.get(target, schema)
-            # Joining a Failover subscription, even for a moment, could take it from its active consumer.
-            kind = plan.consumer_type if plan.holds_delays else pulsar.ConsumerType.Exclusive
-            _keep(connection, plan.source, plan.subscription, kind)
-            _keep(connection, plan.retries.topic, plan.subscription, kind)
-            _keep(connection, plan.dead_letters.topic, _names.DEAD_LETTER_SUBSCRIPTION, pulsar.ConsumerType.Exclusive)
+                if schema is not None:
+                    producers.register(target.topic, schema, plan.source)
+                if target.customized:
+                    producers.get(target, Format(schema, plan.source))
+            _topics.keep(producers, plan.source, plan.subscription)
+            _topics.keep(producers, plan.retries.topic, plan.subscription)
+            _topics.keep_dead_letters(producers, plan.dead_letters.topic)
 
     def consume(self, route: Route, prefetch: int) -> Consumer:
-        return PulsarConsumer(self._settings, self._plan(route), prefetch, ordered=route.ordered)
+        _names.refuse_several(route.source)
+        return PulsarConsumer(self._consumers, self._repeater, self._plan(route), prefetch, ordered=route.ordered)
 
     def browse(self, route: Route) -> Browser:
         return PulsarBrowser(self._settings, self._plan(route), route)
@@ -92,50 +97,26 @@ class PulsarAdapter(Adapter):
     def send(self, destination: str, messages: Sequence[Outgoing]) -> Sequence[Exception | None]:
         target = self._targets.get(destination)
         if target is None:
+            _names.refuse_several(destination)
             if len(self._targets) > _REMEMBERED:
                 self._targets.clear()
             target = Target(_names.full_name(destination), producer_defaults(self._settings))
             target = self._targets.setdefault(destination, target)
-        with self._pool.lease() as producers:
-            return self._send(producers, target, None, None, messages)
+        return self._send(target, None, messages)
 
     def send_retries(self, route: Route, copies: Sequence[Outgoing]) -> Sequence[Exception | None]:
         plan = self._plan(route)
-        return self._send_copies(plan, plan.retries, copies)
+        return self._send(plan.retries, plan, copies)
 
     def send_dead_letters(self, route: Route, copies: Sequence[Outgoing]) -> Sequence[Exception | None]:
         plan = self._plan(route)
-        return self._send_copies(plan, plan.dead_letters, copies)
+        return self._send(plan.dead_letters, plan, copies)
 
-    def _send_copies(self, plan: Plan, target: Target, copies: Sequence[Outgoing]) -> list[Exception | None]:
-        by_schema: dict[tuple[str, int] | None, list[int]] = {}
-        for index, copy in enumerate(copies):
-            by_schema.setdefault(_schema_of(copy), []).append(index)
-        results: list[Exception | None] = [PublishError(f"not sent to {target.topic}")] * len(copies)
-        with self._pool.lease() as producers:
-            for version, indexes in by_schema.items():
-                try:
-                    schema = version and producers.schema(*version)
-                    group = self._send(producers, target, schema, plan, [copies[index] for index in indexes])
-                except RedeliverError as error:
-                    if version == next(iter(by_schema)) and not isinstance(error, Missing):
-                        raise
-                    producers.silent |= isinstance(error, BrokerUnavailable)
-                    group = [PublishError(str(error))] * len(indexes)
-                for index, result in zip(indexes, group, strict=True):
-                    results[index] = result
-                if producers.silent:
-                    break
-        return results
-
-    def _send(
-        self, producers: Producers, target: Target, schema: Any, plan: Plan | None, messages: Sequence[Outgoing]
-    ) -> list[Exception | None]:
+    def _send(self, target: Target, plan: Plan | None, messages: Sequence[Outgoing]) -> list[Exception | None]:
         if len(self._rejected) > _REMEMBERED:
             self._rejected.clear()
-        sending = Sending(producers, target, schema, plan, messages)
-        sending.run(self._rejected)
-        return sending.results
+        with self._producers.lease() as producers:
+            return send_all(producers, target, plan, messages, self._rejected)
 
     def capabilities_for(self, route: Route) -> Capabilities:
         # Whatever size a producer got onto the source, chunking gets onto the other two topics.
@@ -171,26 +152,33 @@ class PulsarAdapter(Adapter):
             "dead-letter producer": _describe(plan.dead_letters),
         }
 
+    def exists(self, route: Route) -> bool | None:
+        plan = self._plan(route)
+        with self._producers.lease() as connection:
+            found = _topics.exists(connection, plan.source)
+            return _topics.exists(connection, plan.dead_letters.topic) if found is False else found
+
+    def sources(self) -> Sequence[tuple[str, str | None]] | None:
+        return None if self._admin is None else self._admin.sources()
+
+    def stats(self, route: Route) -> Stats:
+        return Stats() if self._admin is None else self._admin.stats(self._plan(route))
+
+    def check(self, route: Route) -> Sequence[Finding]:
+        return _checklist.check(self._admin, self._plan(route), self._settings)
+
+    def usable_after_fork(self) -> bool:
+        if self._settings.client is not None:
+            raise ConfigurationError(
+                "a pulsar.Client does not work in a forked child; make the client and call connect() after the fork, "
+                "or leave out client="
+            )
+        return False
+
     def close(self) -> None:
-        self._pool.close()
-
-
-def _keep(connection: Connection, topic: str, subscription: str, kind: pulsar.ConsumerType) -> None:
-    """Make the subscription, without which Pulsar deletes a topic's messages."""
-    with translated(connection.settings, f"look up {topic}"):
-        partitions = connection.client.get_topic_partitions(topic)
-    for partition in partitions:
-        # With no queue the consumer is sent nothing, but only a single partition allows that. A busy one exists.
-        with suppress(Busy):
-            connection.drop(connection.subscribe(partition, subscription, kind, 0))
-
-
-def _schema_of(copy: Outgoing) -> tuple[str, int] | None:
-    if copy.original is None:
-        return None
-    message = copy.original.receipt.message
-    version = message.int_schema_version()
-    return None if version < 0 else (_names.without_partition(message.topic_name()), version)
+        self._repeater.close()
+        self._consumers.close()
+        self._producers.close()
 
 
 def _describe(target: Target) -> str:

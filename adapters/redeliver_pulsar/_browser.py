@@ -10,8 +10,10 @@ import pulsar
 
 from redeliver import BrokerUnavailable
 from redeliver.adapter import Browser, Delivery, Route
-from redeliver_pulsar import _wire
-from redeliver_pulsar._client import Busy, Connection, Missing, translated
+from redeliver_pulsar import _binding, _topics, _wire
+from redeliver_pulsar._client import Connection
+from redeliver_pulsar._errors import Busy, Missing, translated
+from redeliver_pulsar._feed import Feed
 from redeliver_pulsar._names import DEAD_LETTER_SUBSCRIPTION
 from redeliver_pulsar._plan import Plan
 from redeliver_pulsar._settings import Settings
@@ -30,22 +32,27 @@ class PulsarBrowser(Browser):
         self._plan, self._route = plan, route
         self._action = f"read {plan.dead_letters.topic}"
         self._connection = Connection(settings)
+        self._feeds: list[Feed] = []
         self._unread: list[_Partition] = []
-        self._removed_from: set[Any] = set()
+        self._removed_from: set[Feed] = set()
         try:
             self._open(plan.dead_letters.topic)
         except BaseException:
-            self._connection.close()
+            self.close()
             raise
 
     def _open(self, topic: str) -> None:
+        if _topics.exists(self._connection, topic) is False:
+            return
+        configuration = _binding.consumer_configuration(
+            pulsar.ConsumerType.Exclusive, _QUEUE_SIZE, key_reader=self._plan.key_reader, replicated=True
+        )
         try:
             with translated(self._connection.settings, self._action):
                 # One by one, because only a single partition can name its last message.
-                for name in self._connection.client.get_topic_partitions(topic):
-                    kind = pulsar.ConsumerType.Exclusive
-                    consumer = self._connection.subscribe_patiently(name, DEAD_LETTER_SUBSCRIPTION, kind, _QUEUE_SIZE)
-                    self._unread.append(_Partition(consumer))
+                for name in _topics.partitions(self._connection, topic):
+                    self._feeds.append(Feed(self._connection, name, DEAD_LETTER_SUBSCRIPTION, configuration))
+                    self._unread.append(_Partition(self._feeds[-1]))
         except Missing:
             return
         except Busy:
@@ -63,7 +70,10 @@ class PulsarBrowser(Browser):
                 if (message := partition.next()) is None:
                     del self._unread[0]
                     continue
-                letter, native = _wire.read(message, partition.consumer)
+                letter, native = _wire.read(message, partition.feed, copy_of=self._plan.source)
+                if letter.receipt.locked:
+                    self.truncated = f"a letter is left out, because {_wire.LOCKED}"
+                    continue
                 _wire.describe_letter(letter, native, self._plan, self._route)
                 letters.append(letter)
                 size += len(letter.body)
@@ -72,15 +82,18 @@ class PulsarBrowser(Browser):
     def remove(self, letters: Sequence[Delivery]) -> None:
         with translated(self._connection.settings, self._action):
             for letter in letters:
-                if not letter.receipt.consumer.is_connected():
-                    raise _interrupted()
-                letter.receipt.consumer.acknowledge(letter.receipt.message)
-                self._removed_from.add(letter.receipt.consumer)
+                with letter.receipt.feed.open() as consumer:
+                    if not consumer.is_connected():
+                        raise _interrupted()
+                    consumer.acknowledge(letter.receipt.id)
+                self._removed_from.add(letter.receipt.feed)
 
     def close(self) -> None:
-        consumers, self._removed_from = self._removed_from, set()
+        feeds, self._feeds = self._feeds, []
+        cut_off = {feed for feed in feeds if not feed.retire()}
+        changed, self._removed_from = self._removed_from, set()
         try:
-            if not (all(consumer.is_connected() for consumer in consumers) and self._connection.drop(*consumers)):
+            if changed & cut_off or not self._connection.drop(*(feed.consumer for feed in changed)):
                 raise _interrupted()
         finally:
             self._connection.close()
@@ -89,36 +102,43 @@ class PulsarBrowser(Browser):
 class _Partition:
     """The letters that one partition had when the pass began."""
 
-    def __init__(self, consumer: Any) -> None:
-        self.consumer = consumer
+    def __init__(self, feed: Feed) -> None:
+        self.feed = feed
         self._seen = (-1, -1, -1)
-        started = time.monotonic()
-        self._last = _position(consumer.get_last_message_id())
+        with feed.open() as self._consumer:
+            started = time.monotonic()
+            self._last = _position(self._consumer.get_last_message_id())
         self._round_trip = time.monotonic() - started
 
     def next(self) -> Any:
         if self._last[1] < 0 or self._seen >= self._last:
             return None
+        with self.feed.open() as consumer:
+            # A feed that has subscribed again begins with the letters that this pass has seen and left.
+            renewed, self._consumer = consumer is not self._consumer, consumer
+            while (message := self._next_or_end()) is not None:
+                position = _position(message.message_id())
+                if position > self._seen:
+                    self._seen = position
+                    return message if position[:2] <= self._last[:2] else None
+                if not renewed:  # the client reconnected by itself, and acks may be lost
+                    raise _interrupted()
+        return None
+
+    def _next_or_end(self) -> Any:
         # If the last message was removed earlier, only silence marks the end. It counts when the broker answers a
         # request in the middle of it, and it lasts longer the slower the broker is.
-        message = self._receive()
-        if message is None:
+        if (message := self._receive()) is None:
             started = time.monotonic()
-            self.consumer.get_last_message_id()
+            self._consumer.get_last_message_id()
             self._round_trip = max(self._round_trip, time.monotonic() - started)
-            if (message := self._receive()) is None:
-                if not self.consumer.is_connected():
-                    raise _interrupted()
-                return None
-        position = _position(message.message_id())
-        if position <= self._seen:  # the client reconnected by itself, and began again
-            raise _interrupted()
-        self._seen = position
-        return message if position[:2] <= self._last[:2] else None
+            if (message := self._receive()) is None and not self._consumer.is_connected():
+                raise _interrupted()
+        return message
 
     def _receive(self) -> Any:
         try:
-            return self.consumer.receive(int(1000 * min(0.5 + 10 * self._round_trip, 5)))
+            return self._consumer.receive(int(1000 * min(0.5 + 10 * self._round_trip, 5)))
         except pulsar.Timeout:
             return None
 

@@ -12,11 +12,12 @@ import ssl
 import struct
 from contextlib import ExitStack, suppress
 
-import certifi
 import pulsar
 
 from redeliver import AuthenticationError, BrokerUnavailable, ConfigurationError
-from redeliver_pulsar._client import FIRST_CONTACT, Connection, knock, translated
+from redeliver_pulsar import _binding
+from redeliver_pulsar._client import FIRST_CONTACT, Connection, knock
+from redeliver_pulsar._errors import translated
 from redeliver_pulsar._settings import Settings
 
 # BaseCommand{type: ERROR, error: {request_id: any, error: AuthenticationError}}, after the frame's two lengths.
@@ -29,13 +30,12 @@ def check_login(settings: Settings) -> None:
         with suppress(ssl.SSLCertVerificationError):
             _greet(settings, patience=0.5)
     patience = settings.timeout if settings.timeout_given else FIRST_CONTACT
-    connection = Connection(
-        settings, operation_timeout_seconds=patience, connection_timeout_ms=min(patience, 3600) * 1000
-    )
+    connecting = min(settings.client_keywords.get("connection_timeout_ms", 3_600_000), patience * 1000)
+    connection = Connection(settings, operation_timeout_seconds=patience, connection_timeout_ms=connecting)
     try:
         # Asking for a schema creates nothing. "Not found" and "not yours" are both answers.
         with translated(settings, "log in"), suppress(pulsar.TopicNotFound, pulsar.AuthorizationError):
-            connection.client._client.get_schema_info("persistent://public/default/redeliver", -1)
+            _binding.schema_info(connection.client, "persistent://public/default/redeliver", -1)
     except BrokerUnavailable:
         if settings.client is not None:
             raise
@@ -52,7 +52,7 @@ def _diagnose(settings: Settings) -> Exception:
     except ssl.SSLCertVerificationError as error:
         return ConfigurationError(
             f"the certificate of {settings.service_url} is not trusted ({error.verify_message}); "
-            "set tls_trust_certs_file_path to its authority, and connect by a name that is on it"
+            "set ca_file to its authority, and connect by a name that is on it"
         )
     return BrokerUnavailable(
         f"{settings.service_url} takes connections, but no Pulsar broker answered in time; "
@@ -69,12 +69,12 @@ def _greet(settings: Settings, *, patience: float) -> None:
     except Exception as error:
         raise AuthenticationError(f"could not get the token, as text ({type(error).__name__})") from None
     command = b"\x08\x02" + _field(2, _field(1, b"redeliver") + login)
-    host = knock(settings)
+    host = knock(settings)[0]
     try:
         with ExitStack() as stack:
-            link = stack.enter_context(socket.create_connection(host, patience))
-            if settings.service_url.startswith("pulsar+ssl"):
-                link = stack.enter_context(_tls(settings).wrap_socket(link, server_hostname=host[0]))
+            link = stack.enter_context(socket.create_connection((host.name, host.port), patience))
+            if settings.tls:
+                link = stack.enter_context(settings.tls.context().wrap_socket(link, server_hostname=host.name))
             link.sendall(struct.pack(">II", len(command) + 4, len(command)) + command)
             reply = link.recv(4096)
     except ssl.SSLCertVerificationError:
@@ -85,18 +85,6 @@ def _greet(settings: Settings, *, patience: float) -> None:
         raise AuthenticationError(
             f"Pulsar at {settings.service_url} refused the credentials; check token, token_file or authentication"
         )
-
-
-def _tls(settings: Settings) -> ssl.SSLContext:
-    setting = settings.client_keywords.get
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.load_verify_locations(setting("tls_trust_certs_file_path") or certifi.where())
-    context.check_hostname = bool(setting("tls_validate_hostname"))
-    if setting("tls_allow_insecure_connection") and not context.check_hostname:
-        context.verify_mode = ssl.CERT_NONE
-    if certificate := setting("tls_certificate_file_path"):
-        context.load_cert_chain(certificate, setting("tls_private_key_file_path"), password="")
-    return context
 
 
 def _field(number: int, value: bytes) -> bytes:

@@ -22,6 +22,19 @@ def full_name(topic: str) -> str:
     return _DOMAIN + path
 
 
+def parts(topic: str) -> list[str]:
+    """The tenant, the namespace and the last part of a full name."""
+    return topic.removeprefix(_DOMAIN).split("/", 2)
+
+
+def refuse_several(name: str) -> None:
+    """Pulsar's clients take patterns and lists. As a name, either would make a topic that nobody else uses."""
+    if re.search(r"[*?|\\]|\.\+|\[.*\]|^\^|\$$", name):
+        raise ConfigurationError(f"{name!r} looks like a pattern; name one topic, and give each topic its own worker")
+    if "," in name:
+        raise ConfigurationError(f"{name!r} looks like a list; name one topic, and give each topic its own worker")
+
+
 def without_partition(topic: str) -> str:
     name, suffix, number = topic.rpartition("-partition-")
     return name if suffix and number.isdigit() else topic

@@ -44,6 +44,11 @@ def _customizer(_: object, field: attrs.Attribute[Any], value: object) -> None:
         raise ConfigurationError(f"{field.name} must be a function of (context, settings), not {value!r}")
 
 
+def _schema(_: object, field: attrs.Attribute[Any], value: object) -> None:
+    if value is not None and (isinstance(value, type) or not hasattr(value, "schema_info")):
+        raise ConfigurationError(f"schema must be one from pulsar.schema, such as AvroSchema(Order), not {value!r}")
+
+
 @attrs.frozen(kw_only=True)
 class PulsarOptions:
     """Pass the same options to `worker`, `declare` and `dead_letters`.
@@ -59,3 +64,8 @@ class PulsarOptions:
     retry_topic: str | None = attrs.field(default=None, validator=_name)
     retry_producer: Customizer | None = attrs.field(default=None, validator=_customizer)
     dead_letter_producer: Customizer | None = attrs.field(default=None, validator=_customizer)
+    schema: Any = attrs.field(default=None, validator=_schema)
+    """A schema from `pulsar.schema`, which sets `message.value`. Avro is read with the writer's version."""
+
+    crypto_key_reader: Any = None
+    """A `pulsar.CryptoKeyReader`. It opens encrypted messages, and encrypts their retries and dead letters again."""

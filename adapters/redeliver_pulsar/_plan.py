@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import difflib
 import inspect
 import itertools
 import os
 import socket
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 import pulsar
@@ -16,7 +17,7 @@ from redeliver import ConfigurationError
 from redeliver.adapter import Route
 from redeliver_pulsar import _names
 from redeliver_pulsar._options import SUBSCRIPTION_TYPES, Customizer, ProducerContext, PulsarOptions
-from redeliver_pulsar._settings import Settings, nearest
+from redeliver_pulsar._settings import Settings
 
 _PRODUCER = {
     parameter.name: parameter.default
@@ -32,6 +33,7 @@ class Target:
     topic: str
     keywords: Mapping[str, Any]
     customized: bool = False
+    takes: Literal["messages", "retries", "dead letters"] = "messages"
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -43,6 +45,8 @@ class Plan:
     consumer_names: Iterator[str]
     retries: Target
     dead_letters: Target
+    schema: Any
+    key_reader: pulsar.CryptoKeyReader | None
 
     @property
     def holds_delays(self) -> bool:
@@ -57,17 +61,21 @@ def make_plan(route: Route, settings: Settings) -> Plan:
     options: PulsarOptions = route.options or PulsarOptions(
         subscription_type="key_shared" if route.ordered else "shared"
     )
+    if not isinstance(options.crypto_key_reader, pulsar.CryptoKeyReader | None):
+        raise ConfigurationError(
+            "crypto_key_reader must be a pulsar.CryptoKeyReader(public_key_path, private_key_path)"
+        )
     source = _names.full_name(route.source)
     subscription = route.subscription or _names.DEFAULT_SUBSCRIPTION
     name = options.consumer_name or f"{socket.gethostname()}-{os.getpid()}-{os.urandom(2).hex()}"
     # Key_Shared places consumers by name, so two workers of one route should not have the same.
     others = itertools.repeat(name) if options.consumer_name else map(f"{name}-{{}}".format, itertools.count(2))
 
-    def target(field: str, topic: str) -> Target:
+    def target(takes: Literal["retries", "dead letters"], field: str, topic: str) -> Target:
         context = ProducerContext(
             default_topic=topic, input_topic=source, subscription=subscription, consumer_name=name
         )
-        return _customized(field, getattr(options, field), context, settings)
+        return attrs.evolve(_customized(field, getattr(options, field), context, settings), takes=takes)
 
     retry_topic = options.retry_topic or _names.retry_topic(source, subscription)
     plan = Plan(
@@ -76,8 +84,10 @@ def make_plan(route: Route, settings: Settings) -> Plan:
         subscription_type=options.subscription_type,
         consumer_name=name,
         consumer_names=itertools.chain([name], others),
-        retries=target("retry_producer", _names.full_name(retry_topic)),
-        dead_letters=target("dead_letter_producer", _names.full_name(route.dead_letter)),
+        retries=target("retries", "retry_producer", _names.full_name(retry_topic)),
+        dead_letters=target("dead letters", "dead_letter_producer", _names.full_name(route.dead_letter)),
+        schema=options.schema,
+        key_reader=options.crypto_key_reader,
     )
     if len({source, plan.retries.topic, plan.dead_letters.topic}) < 3:
         raise ConfigurationError(
@@ -89,6 +99,7 @@ def make_plan(route: Route, settings: Settings) -> Plan:
 
 def check_plan(plan: Plan, route: Route) -> None:
     """Refuse what a worker could not honour. Reading dead letters needs none of this."""
+    _names.refuse_several(route.source)
     if route.policy.retries and not plan.holds_delays:
         raise ConfigurationError(
             f"Pulsar ignores delays on {SUBSCRIPTION_TYPES[plan.subscription_type]} subscriptions, and retries need "
@@ -108,7 +119,7 @@ def producer_defaults(settings: Settings) -> dict[str, Any]:
         # A batch that mixes keys would go to one consumer of a Key_Shared subscription.
         "batching_type": pulsar.BatchingType.KeyBased,
         "max_pending_messages": 0,
-        "send_timeout_millis": settings.send_timeout * 1000,
+        "send_timeout_millis": round(settings.send_timeout * 1000),
     }
     return {name: value for name, value in _PRODUCER.items() if name != "topic"} | ours
 
@@ -124,7 +135,9 @@ def _customized(field: str, customize: Customizer | None, context: ProducerConte
         raise ConfigurationError(f"{field} raised {type(error).__name__}: {error}") from error
     keywords = defaults | keywords
     for name in keywords.keys() - defaults.keys():
-        raise ConfigurationError(f"{field} set {name!r}, which a producer does not have; {nearest(name, defaults)}")
+        close = difflib.get_close_matches(str(name), defaults, n=1)
+        cure = f"did you mean {close[0]}?" if close else f"there are {', '.join(sorted(defaults))}"
+        raise ConfigurationError(f"{field} set {name!r}, which a producer does not have; {cure}")
     if keywords["batching_enabled"]:
         keywords["chunking_enabled"] = False
     topic = keywords.pop("topic")

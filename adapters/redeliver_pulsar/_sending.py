@@ -7,19 +7,21 @@ is closed at once, and the rest goes out on a new one, starting one at a time, u
 
 from __future__ import annotations
 
+import itertools
 import queue
 import time
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import pulsar
 
 from redeliver import BrokerUnavailable, MessageTooLarge, PublishError, PublishUnknown, RedeliverError
 from redeliver.adapter import Outgoing
 from redeliver_pulsar import _wire
+from redeliver_pulsar._errors import Missing, SchemaRefused
+from redeliver_pulsar._names import without_partition
 from redeliver_pulsar._plan import Plan, Target
-from redeliver_pulsar._producers import Producer, Producers
+from redeliver_pulsar._producers import Format, Producer, Producers
 
 _WINDOW = 1000
 _WINDOW_BYTES = 16 * 2**20
@@ -30,13 +32,68 @@ _NO_ROOM = (pulsar.Result.ProducerQueueIsFull, pulsar.Result.MemoryBufferIsFull)
 _CUT_OFF = (None, pulsar.Result.AlreadyClosed)
 
 
+# Where to find a message's schema, and the name of the key to encrypt it with.
+_Needs = tuple[tuple[str, int] | None, str | None]
+
+
+def send_all(
+    producers: Producers, target: Target, plan: Plan | None, messages: Sequence[Outgoing], rejected: dict[str, None]
+) -> list[Exception | None]:
+    """Send in order, each run of messages by the producer that it needs. Copies have a plan."""
+    results: list[Exception | None] = [PublishError(f"not sent to {target.topic}")] * len(messages)
+    source = without_partition(plan.source if plan else target.topic)
+    sendable = []
+    for index, message in enumerate(messages):
+        if why := _wire.refusal(message):
+            results[index] = PublishError(f"a message can't be sent to {target.topic}: {why}")
+        else:
+            sendable.append((index, _needs(message, source, is_copy=plan is not None)))
+    for needs, run in itertools.groupby(sendable, key=lambda pair: pair[1]):
+        indexes = [index for index, _ in run]
+        try:
+            sending = Sending(producers, target, _format(producers, plan, needs), plan, [messages[i] for i in indexes])
+            sending.run(rejected)
+            outcomes = sending.results
+        except RedeliverError as error:
+            if isinstance(error, SchemaRefused):
+                is_fatal = plan is None and len(indexes) == len(messages)
+            else:  # A worker keeps the originals until somebody has made the missing topic.
+                is_fatal = not isinstance(error, PublishError) and not (plan and isinstance(error, Missing))
+            if is_fatal and indexes[0] == sendable[0][0]:
+                raise
+            producers.silent |= isinstance(error, BrokerUnavailable)
+            outcomes = [PublishError(str(error))] * len(indexes)
+        for index, outcome in zip(indexes, outcomes, strict=True):
+            results[index] = outcome
+        if producers.silent:
+            break
+    return results
+
+
+def _needs(message: Outgoing, source: str, *, is_copy: bool) -> _Needs:
+    if is_copy and message.original is not None:
+        receipt: _wire.Receipt = message.original.receipt
+        return receipt.schema, receipt.encryption_key
+    version = message.properties.get("schema_version") if message.properties else None
+    return None if version is None else (source, version), None
+
+
+def _format(producers: Producers, plan: Plan | None, needs: _Needs) -> Format:
+    version, encryption_key = needs
+    schema = None if version is None else producers.schema(*version)
+    if version and schema is None and plan is None:
+        raise PublishError(f"{version[0]} has no schema of version {version[1]}; check the property schema_version")
+    key_reader = plan.key_reader if plan and encryption_key is not None else None
+    return Format(schema, version[0] if version else None, encryption_key, key_reader)
+
+
 class Sending:
     """One call's messages for one producer. `results` has an entry for each, at every moment."""
 
     def __init__(
-        self, producers: Producers, target: Target, schema: Any, plan: Plan | None, messages: Sequence[Outgoing]
+        self, producers: Producers, target: Target, form: Format, plan: Plan | None, messages: Sequence[Outgoing]
     ) -> None:
-        self._producers, self._target, self._schema, self._plan = producers, target, schema, plan
+        self._producers, self._target, self._form, self._plan = producers, target, form, plan
         self._messages = messages
         self._patience = target.keywords["send_timeout_millis"] / 1000
         if target.keywords["batching_enabled"]:
@@ -46,7 +103,7 @@ class Sending:
 
     def run(self, rejected: dict[str, None]) -> None:
         """Raises only if nothing was sent. `rejected` has the ids that failed before, and gains those that do now."""
-        producer = self._producers.get(self._target, self._schema)
+        producer = self._producers.get(self._target, self._form)
         waiting = list(range(len(self._messages)))
         if rejected:
             waiting.sort(key=lambda index: self._messages[index].id in rejected)
@@ -65,7 +122,7 @@ class Sending:
             strikes = strikes + 1 if cut_off and len(batch) == 1 else 0
             try:
                 if cut_off:
-                    producer = self._producers.get(self._target, self._schema)
+                    producer = self._producers.get(self._target, self._form)
             except RedeliverError as error:
                 self._producers.silent |= isinstance(error, BrokerUnavailable)
                 return
@@ -93,9 +150,11 @@ class Sending:
             if len(answers) == len(batch):
                 done.put(None)
 
-        tick = self._producers.connection.settings.tick
+        tick = self._producers.settings.tick
         # All are built first: each `send_async` lets go of the GIL, and the callbacks compete for it.
-        built = [_wire.build(self._messages[index], self._plan, tick) for index in batch]
+        built = [
+            _wire.build(self._messages[index], self._plan, tick, borrowed_schema=producer.borrowed) for index in batch
+        ]
         with producer.lock:
             send = producer.native.send_async
             for index, message in zip(batch, built, strict=True):
@@ -127,6 +186,10 @@ class Sending:
                 self.results[index] = MessageTooLarge(
                     f"the message is over Pulsar's maxMessageSize for {topic}, which counts properties too; "
                     "chunking lifts that for the body, and is off where batching is on"
+                )
+            elif answer == pulsar.Result.CryptoError:
+                self.results[index] = PublishError(
+                    f"a message for {topic} can't be encrypted; check the public key of its crypto_key_reader"
                 )
             elif answer is not None and answer not in _CUT_OFF:
                 self.results[index] = PublishUnknown(f"Pulsar did not confirm a message for {topic}: {answer.name}")

@@ -2,37 +2,33 @@
 
 from __future__ import annotations
 
-import difflib
 import inspect
 import math
 import os
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
-from urllib.parse import parse_qsl, unquote
 
 import attrs
+import certifi
 import pulsar
 
-from redeliver import ConfigurationError
+from redeliver import AuthenticationError, ConfigurationError
+from redeliver.adapter import TLS, Address, AdminAPI, Host
 
-_CLIENT = {p.name: p.default for p in inspect.signature(pulsar.Client).parameters.values() if p.name != "service_url"}
-_OWN = {
-    "client": None,
-    "token": None,
-    "token_file": None,
-    "send_timeout_seconds": 10,
-    "delay_tick_ms": 1000,
-    "longest_delay_seconds": 0,
-    "max_message_size": 32 * 2**20,
+HOST_PATIENCE = 2
+"""Seconds for one of several hosts to answer, before the next is tried."""
+
+_PASSED_ON = {
+    parameter.name: parameter.default
+    for parameter in inspect.signature(pulsar.Client).parameters.values()
+    if parameter.name not in ("service_url", "authentication", *TLS.SETTINGS)
 }
-_DEFAULTS = _CLIENT | _OWN
-_OBJECTS = ("client", "authentication", "logger")
-_HOST = r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9_.-]+)(?::([0-9]{1,5}))?"
-_FORM = "a Pulsar URL looks like pulsar://host:6650,other:6650?token=...; percent-encode a password in it"
+_LOGIN = ("token", "token_file", "authentication")
+_OWN = ("client", "admin_url", "send_timeout_seconds", "delay_tick_ms", "longest_delay_seconds", "max_message_size")
+_EXAMPLE = "pulsar://host:6650,other:6650?token=..."
 
 Credentials = Callable[[], tuple[str, str]]
 """Gives the name of the method of authentication, and its data."""
@@ -40,115 +36,126 @@ Credentials = Callable[[], tuple[str, str]]
 
 @attrs.frozen(kw_only=True)
 class Settings:
-    service_url: str
-    hosts: tuple[tuple[str, int], ...]
+    hosts: tuple[Host, ...]
+    tls: TLS | None
     client: pulsar.Client | None
     client_keywords: Mapping[str, Any] = attrs.field(repr=False)
     credentials: Credentials | None
+    admin: AdminAPI | None
     timeout: int
     timeout_given: bool
-    send_timeout: int
+    send_timeout: float
     tick: float
     longest_delay: float
     max_message_size: int
 
+    @property
+    def service_url(self) -> str:
+        return self.url_of(self.hosts)
+
+    def url_of(self, hosts: Iterable[Host]) -> str:
+        return f"{'pulsar+ssl' if self.tls else 'pulsar'}://{','.join(map(str, hosts))}"
+
 
 def read_settings(url: str, keywords: Mapping[str, Any]) -> Settings:
-    scheme, _, rest = url.partition("://")
-    tls = scheme.lower() == "pulsar+ssl"
-    address, _, query = rest.partition("?")
-    login, _, address = address.rpartition("@")
-    hosts = tuple(_host(text, 6651 if tls else 6650) for text in address.removesuffix("/").split(","))
-    written = dict(parse_qsl(query, keep_blank_values=True))
-    if not all(name.isidentifier() for name in written):
-        raise ConfigurationError(_FORM)
-    given = {name: _checked(name, value) for name, value in {**written, **keywords}.items() if value is not None}
-
-    own = {name: given.pop(name, default) for name, default in _OWN.items()}
-    authentication, credentials = _authentication(
-        login, own["token"], own["token_file"], given.pop("authentication", None)
+    secure = url.lower().startswith("pulsar+ssl:")
+    address = Address(
+        url,
+        keywords,
+        known=(*_PASSED_ON, *_LOGIN, *_OWN, *TLS.SETTINGS),
+        example=_EXAMPLE,
+        default_host=None,
+        default_port=6651 if secure else 6650,
     )
-    if own["client"] is not None:
-        if not isinstance(own["client"], pulsar.Client):
-            raise ConfigurationError("client must be a pulsar.Client")
-        if unused := [*given, *(["credentials"] if authentication else [])]:
-            raise ConfigurationError(
-                f"an existing client can't be given {', '.join(unused)}; set that where it is made"
-            )
-    for name in ("tls_trust_certs_file_path", "tls_certificate_file_path", "tls_private_key_file_path"):
-        if name in given and not tls:
-            raise ConfigurationError(f"{name} has no effect on a plain connection; use a pulsar+ssl:// URL")
-        if name in given and not os.path.isfile(given[name]):
-            raise ConfigurationError(f"{name} does not name a file")
-    defaults = {
+    if address.path:
+        raise ConfigurationError(f"a Pulsar URL has no path; it looks like {_EXAMPLE}")
+    for name in ("client", "authentication", "logger"):
+        if isinstance(address.value(name), str):
+            raise ConfigurationError(f"{name} takes one of pulsar-client's objects, as a keyword of connect()")
+    authentication, credentials = _authentication(address)
+    tls = TLS.read(address, enabled=secure, secure_scheme="pulsar+ssl", takes_context=False)
+    if tls is not None:
+        tls = attrs.evolve(tls, ca_file=tls.ca_file or certifi.where())
+    client_keywords = {
         "authentication": authentication,
         "operation_timeout_seconds": 10,
         "stats_interval_in_seconds": 0,
-        "tls_validate_hostname": tls and not given.get("tls_allow_insecure_connection"),
         # Left alone, the client logs to standard output.
         "logger": pulsar.FileLogger(pulsar.LoggerLevel.Error, os.devnull),
+        **({"connection_timeout_ms": HOST_PATIENCE * 1000} if address.hosts[1:] else {}),
+        **(_tls_keywords(tls) if tls else {}),
+        **{name: _passed_on(address, name) for name in _PASSED_ON if name in address},
     }
-    client_keywords = defaults | given
+    timeout = client_keywords["operation_timeout_seconds"]
+    headers = partial(_admin_headers, credentials)
     return Settings(
-        service_url=f"{'pulsar+ssl' if tls else 'pulsar'}://{','.join(f'{host}:{port}' for host, port in hosts)}",
-        hosts=tuple((host.strip("[]"), port) for host, port in hosts),
-        client=own["client"],
+        hosts=tuple(address.hosts),
+        tls=tls,
+        client=_existing_client(address, has_login=authentication is not None),
         client_keywords=client_keywords,
         credentials=credentials,
-        timeout=client_keywords["operation_timeout_seconds"],
-        timeout_given="operation_timeout_seconds" in given,
-        send_timeout=own["send_timeout_seconds"],
-        tick=own["delay_tick_ms"] / 1000,
-        longest_delay=own["longest_delay_seconds"] or math.inf,
-        max_message_size=own["max_message_size"],
+        admin=AdminAPI(address, timeout=timeout, headers=headers) if "admin_url" in address else None,
+        timeout=timeout,
+        timeout_given="operation_timeout_seconds" in address,
+        send_timeout=address.seconds("send_timeout_seconds", 10, most=2**31),
+        tick=address.number("delay_tick_ms", 1000) / 1000,
+        longest_delay=address.seconds("longest_delay_seconds", 0, least=0, most=2**31) or math.inf,
+        max_message_size=address.number("max_message_size", 32 * 2**20),
     )
 
 
-def nearest(name: object, known: Mapping[str, object]) -> str:
-    """The cure for a misspelt setting."""
-    close = difflib.get_close_matches(str(name), known, n=1)
-    return f"did you mean {close[0]}?" if close else f"there are {', '.join(sorted(known))}"
-
-
-def _host(text: str, default_port: int) -> tuple[str, int]:
-    match = re.fullmatch(_HOST, text)
-    if match is None or not 0 < (port := int(match[2] or default_port)) < 2**16:
-        raise ConfigurationError(_FORM)
-    return match[1], port
-
-
-def _checked(name: str, value: Any) -> Any:
-    if name not in _DEFAULTS:
-        raise ConfigurationError(f"Pulsar has no setting called {name}; {nearest(name, _DEFAULTS)}")
-    kind = type(_DEFAULTS[name])
+def _passed_on(address: Address, name: str) -> Any:
+    kind = type(_PASSED_ON[name])
     if kind is bool:
-        if str(value).lower() not in ("true", "false", "1", "0"):
-            raise ConfigurationError(f"{name} must be true or false")
-        return str(value).lower() in ("true", "1")
+        return address.flag(name, None)
     if kind is int:
-        least = 0 if name in ("stats_interval_in_seconds", "longest_delay_seconds") else 1
-        if not re.fullmatch(r"[0-9]{1,10}", str(value)) or not least <= int(value) < 2**31:
-            raise ConfigurationError(f"{name} must be a whole number from {least} to 2**31 - 1")
-        return int(value)
-    if name in _OBJECTS and isinstance(value, str):
-        raise ConfigurationError(f"{name} takes one of pulsar-client's objects, as a keyword of connect()")
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+        return address.number(name, None, least=0 if name == "stats_interval_in_seconds" else 1)
+    return address.value(name) if name == "logger" else address.text(name)
 
 
-def _authentication(login: str, token: Any, token_file: Any, ready: object) -> tuple[object, Credentials | None]:
-    if sum(way is not None for way in (login or None, token, token_file, ready)) > 1:
+def _tls_keywords(tls: TLS) -> dict[str, Any]:
+    if tls.key_password:
+        raise ConfigurationError("pulsar-client can't use key_password; give a key_file that is not encrypted")
+    return {
+        "tls_trust_certs_file_path": tls.ca_file,
+        "tls_certificate_file_path": tls.cert_file,
+        "tls_private_key_file_path": tls.key_file or tls.cert_file,
+        "tls_allow_insecure_connection": not tls.verify,
+        "tls_validate_hostname": tls.check_hostname,
+    }
+
+
+def _existing_client(address: Address, *, has_login: bool) -> pulsar.Client | None:
+    client = address.value("client")
+    if client is None:
+        return None
+    if not isinstance(client, pulsar.Client):
+        raise ConfigurationError("client must be a pulsar.Client")
+    unused = [name for name in _PASSED_ON if name in address]
+    if "admin_url" not in address:
+        unused += [name for name in TLS.SETTINGS if name in address] + ["credentials"] * has_login
+    if unused:
+        raise ConfigurationError(f"an existing client can't be given {', '.join(unused)}; set that where it is made")
+    return client
+
+
+def _authentication(address: Address) -> tuple[object, Credentials | None]:
+    user, password = address.username, address.password
+    if sum(name in address for name in _LOGIN) + bool(user or password) > 1:
         raise ConfigurationError("give only one of token, token_file, authentication and a user in the URL")
-    if login:
-        user, colon, password = map(unquote, login.partition(":"))
-        if not colon or not (user + password).isprintable():
-            raise ConfigurationError(_FORM)
-        return pulsar.AuthenticationBasic(user, password), lambda: ("basic", f"{user}:{password}")
-    if token_file is not None:
+    if user or password:
+        if password is None or not f"{user}{password}".isprintable():
+            raise ConfigurationError("a login in a Pulsar URL looks like user:password@; a token goes in ?token=")
+        return pulsar.AuthenticationBasic(user or "", password), lambda: ("basic", f"{user or ''}:{password}")
+    token = address.value("token")
+    if "token_file" in address:
         try:
-            token = partial(_read_token, Path(token_file), [Path(token_file).read_text().strip()])
+            path = Path(address.value("token_file")).absolute()
+            token = partial(_read_token, path, [path.read_text().strip()])
         except (OSError, TypeError, ValueError) as error:
             raise ConfigurationError(f"token_file can't be read ({type(error).__name__})") from None
     if token is None:
+        ready = address.value("authentication")
         return ready, None if ready else lambda: ("none", "")
     if not (callable(token) or (isinstance(token, str) and token.isprintable())):
         raise ConfigurationError("token must be text on one line, or a function that returns it")
@@ -160,3 +167,11 @@ def _read_token(path: Path, last: list[str]) -> str:
     with suppress(OSError, ValueError):
         last[0] = path.read_text().strip()
     return last[0]
+
+
+def _admin_headers(credentials: Credentials | None) -> dict[str, str]:
+    try:
+        method, data = credentials() if credentials else ("none", "")
+    except Exception as error:
+        raise AuthenticationError(f"could not get the token ({type(error).__name__})") from None
+    return {"Authorization": f"Bearer {data}"} if method == "token" else {}

@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 import random
 import time
+from datetime import UTC, datetime
 from typing import Any
 
-import _pulsar
 import attrs
 
-from redeliver.adapter import Delivery, Header, Outgoing, Route
+from redeliver.adapter import Delivery, Header, Outgoing, Route, escape_headers
+from redeliver_pulsar import _binding
+from redeliver_pulsar._binding import raw
+from redeliver_pulsar._feed import Feed
 from redeliver_pulsar._names import dead_letter_topic, without_partition
 from redeliver_pulsar._plan import Plan
 
@@ -28,9 +31,20 @@ _STAMP = Header.PREFIX + "pulsar_copy"
 _PER_COPY = (Header.DUE, Header.DELAY, Header.REASON, Header.SOURCE, Header.SUBSCRIPTION, Header.FAILED_AT)
 _HISTORY = (Header.FIRST_FAILED_AT, Header.ERROR, Header.TRACEBACK)
 # A user's header with a native name is stored under another, so that no client obeys it.
-_ESCAPED = {name: f"{Header.PREFIX}user_{name}" for name in _NATIVE}
-_is_plain = frozenset({_COUNT, _TOPIC, _STAMP, Header.FAILURES, *_ESCAPED.values()}).isdisjoint
-_needs_no_escape = frozenset(_NATIVE).isdisjoint
+_ESCAPE = Header.PREFIX + "user_"
+_ESCAPED = {name: _ESCAPE + name for name in _NATIVE}
+# The version that the body's schema has on the source. A copy's own topic numbers it differently, or has refused it.
+_VERSION = Header.PREFIX + "pulsar_schema_version"
+# The topic demands a schema and refused the right one, so the copy's own version does not describe its body.
+_BORROWED = Header.PREFIX + "pulsar_schema_borrowed"
+_is_plain = frozenset({_COUNT, _TOPIC, _STAMP, _VERSION, _BORROWED, Header.FAILURES, *_ESCAPED.values()}).isdisjoint
+
+PROPERTIES = frozenset({"timestamp", "ordering_key", "schema_version"})
+LOCKED = (
+    "it is encrypted, and there is no key that opens it. Such messages stay on the broker; "
+    "pass PulsarOptions(crypto_key_reader=...) with the right key"
+)
+_YEAR_10000 = 253_402_300_800_000
 
 _random = random.SystemRandom()  # programs seed the module's own
 
@@ -38,35 +52,65 @@ _random = random.SystemRandom()  # programs seed the module's own
 @attrs.define
 class Receipt:
     message: Any
+    feed: Feed
     consumer: Any
+    """The feed's consumer that the broker last sent it to."""
+
+    id: Any
     position: str
-    """The message's own id, as Java prints it."""
+    """The id, as Java prints it."""
 
     first_topic: str | None = None
     first_position: str | None = None
+    schema: tuple[str, int] | None = None
+    """A topic and a version that name the body's schema."""
+
+    source_version: int | None = None
+    encryption_key: str | None = None
+    """The name of the key that it was encrypted with."""
+
+    locked: bool = False
+    """It is still encrypted."""
 
 
-def read(message: Any, consumer: Any) -> tuple[Delivery, dict[str, str] | None]:
-    """The delivery, and the native retry properties that were taken out of its headers, if it had any."""
-    position = str(message.message_id())[1:-1].replace(",", ":").removesuffix(":-1")
+def read(message: Any, feed: Feed, *, copy_of: str | None) -> tuple[Delivery, dict[str, str] | None]:
+    """The delivery, and the native retry properties that were taken out of its headers, if it had any.
+
+    `copy_of` is the source, if the feed reads its retries or its dead letters.
+    """
+    message_id = message.message_id()
+    position = str(message_id)[1:-1].replace(",", ":").removesuffix(":-1")
     if ";" in position:  # the first and the last chunk
         position = position.replace(":-1);(", ";")
+    receipt = Receipt(message, feed, feed.consumer, message_id, position)
+    delivery = Delivery(message.data(), {}, receipt, position, _text(raw(message.partition_key)) or None)
     try:
-        key = message.partition_key() or None
-    except UnicodeDecodeError as error:
-        key = error.object.decode(errors="backslashreplace")
-    receipt = Receipt(message, consumer, position)
-    try:
-        headers = message.properties()
+        delivery.headers = message.properties()
     except UnicodeDecodeError:
-        why = "one of its properties is not UTF-8, so pulsar-client can read none of them"
-        headers = {"pulsar_properties": _printed_properties(message)}
-        return Delivery(message.data(), headers, receipt, position, key, unreadable=why), None
-    delivery = Delivery(message.data(), headers, receipt, position, key)
-    if _is_plain(headers):
-        return delivery, None
+        delivery.unreadable = "one of its properties is not UTF-8, so pulsar-client can read none of them"
+        delivery.headers = {"pulsar_properties": _printed_properties(message)}
+    if encryption := message.encryption_context():
+        receipt.encryption_key = encryption.keys()[0].key
+        if encryption.is_decryption_failed():
+            receipt.locked, delivery.unreadable = True, LOCKED
+    if (version := _binding.schema_version(message)) >= 0:
+        receipt.schema = (without_partition(feed.topic), version)
+        receipt.source_version = version if copy_of is None else None
+    native = None if _is_plain(delivery.headers) else _take_native(delivery, copy_of)
+    delivery.properties = _fields(receipt)
+    return delivery, native
 
+
+def _take_native(delivery: Delivery, copy_of: str | None) -> dict[str, str] | None:
+    headers, receipt = delivery.headers, delivery.receipt
     headers.pop(Header.FAILURES, None)
+    version, borrowed = headers.pop(_VERSION, ""), headers.pop(_BORROWED, None)
+    if copy_of is not None:
+        if borrowed:
+            receipt.schema = None
+        if _is_number(version):
+            receipt.source_version = int(version)
+            receipt.schema = receipt.schema or (without_partition(copy_of), int(version))
     native = {}
     if _COUNT in headers or _TOPIC in headers:
         native = {name: headers.pop(name) for name in _NATIVE if name in headers}
@@ -75,12 +119,30 @@ def read(message: Any, consumer: Any) -> tuple[Delivery, dict[str, str] | None]:
     for name, escaped in _ESCAPED.items():
         if escaped in headers:
             headers[name] = headers.pop(escaped)
-    return delivery, native or None
+    return native or None
+
+
+def _fields(receipt: Receipt) -> dict[str, Any] | None:
+    fields: dict[str, Any] = {}
+    if 0 < (event_time := receipt.message.event_timestamp()) < _YEAR_10000:
+        fields["timestamp"] = datetime.fromtimestamp(event_time / 1000, UTC)
+    if key := ordering_key(receipt.message):
+        fields["ordering_key"] = key
+    if receipt.source_version is not None:
+        fields["schema_version"] = receipt.source_version
+    return fields or None
+
+
+def _is_number(text: str) -> bool:
+    return text.isascii() and text.isdigit() and len(text) < 19
+
+
+def _text(value: str | bytes) -> str:
+    return value if isinstance(value, str) else value.decode(errors="backslashreplace")
 
 
 def ordering_key(message: Any) -> str | None:
-    key = _raw(message.ordering_key)
-    return key.decode(errors="backslashreplace") if isinstance(key, bytes) else key or None
+    return _text(raw(message.ordering_key)) or None
 
 
 def resume(delivery: Delivery, native: dict[str, str], plan: Plan, *, on_retry_topic: bool) -> bool:
@@ -98,7 +160,7 @@ def resume(delivery: Delivery, native: dict[str, str], plan: Plan, *, on_retry_t
         return True
     _read_history(delivery, native)
     delay = native.get(_DELAY, "")
-    if _STAMP not in native and delay.isascii() and delay.isdigit() and len(delay) < 20:
+    if _STAMP not in native and _is_number(delay):
         headers[Header.DELAY] = delay
         headers[Header.DUE] = str(delivery.receipt.message.publish_timestamp() + 1 + int(delay))
     return True
@@ -151,26 +213,25 @@ def _read_history(delivery: Delivery, native: dict[str, str]) -> None:
 
 def _printed_properties(message: Any) -> str:
     """All that the binding gives of such a message's properties: the first ten, as it prints them."""
-    text = _raw(message.__str__)
-    text = text.decode(errors="backslashreplace") if isinstance(text, bytes) else text
-    return text.partition("props=")[2][:-1][:10_000]
+    return _text(raw(message.__str__)).partition("props=")[2][:-1][:10_000]
 
 
-def _raw(getter: Any) -> str | bytes:
-    try:
-        text: str = getter()
-    except UnicodeDecodeError as error:
-        return error.object
-    return text
+def refusal(outgoing: Outgoing) -> str | None:
+    """Why this can't be sent, if so."""
+    if outgoing.original is not None and outgoing.original.receipt.locked:
+        return LOCKED
+    fields = outgoing.properties or {}
+    if type(version := fields.get("schema_version", 0)) is not int or not 0 <= version < 2**63:
+        return "the property schema_version must be a whole number from 0 on"
+    if not isinstance(key := fields.get("ordering_key", ""), str) or key != key.encode(errors="replace").decode():
+        return "the property ordering_key must be text"
+    return None
 
 
 def _properties(outgoing: Outgoing, plan: Plan | None) -> dict[str, str]:
-    properties = outgoing.headers
-    if not _needs_no_escape(properties):
-        properties = {_ESCAPED.get(name, name): value for name, value in properties.items()}
+    properties = escape_headers(outgoing.headers, _ESCAPED, prefix=_ESCAPE)
     if plan is None and Header.FAILURES not in properties:
         return properties
-    properties = dict(properties)
     count = properties.pop(Header.FAILURES, None)
     properties[_STAMP] = "0" if count is None else count
     if count is not None:
@@ -183,31 +244,38 @@ def _properties(outgoing: Outgoing, plan: Plan | None) -> dict[str, str]:
     properties[_SUBSCRIPTION] = plan.subscription
     if receipt:
         properties[_ORIGIN] = properties[_OLD_ORIGIN] = receipt.first_position or receipt.position
+    version = receipt.source_version if receipt else (outgoing.properties or {}).get("schema_version")
+    if version is not None:
+        properties[_VERSION] = str(version)
     if (error := properties.get(Header.ERROR)) is not None:
         traceback = properties.pop(Header.TRACEBACK, None)
         properties[_EXCEPTION] = error if traceback is None else f"{error}\n{traceback}"
     return properties
 
 
-def build(outgoing: Outgoing, plan: Plan | None, tick: float) -> Any:
-    """The message to send. Only the binding's own builder takes a binary ordering key."""
-    builder = _pulsar.MessageBuilder()
-    builder.properties(_properties(outgoing, plan))
-    original = outgoing.original.receipt.message if plan and outgoing.original else None
-    if original is not None and not outgoing.body and original.has_null_value():
-        builder.set_null_value()
-    else:
-        builder.content(outgoing.body)
-    if key := outgoing.key if original is None else _raw(original.partition_key):
-        builder.partition_key(key)
-    if original is not None:
-        if key := _raw(original.ordering_key):
-            builder.ordering_key(key)
-        if event_time := original.event_timestamp():
-            builder.event_timestamp(event_time)
-    if outgoing.delay > 0:
-        builder.deliver_at(math.ceil((time.time() + _out_of_step(outgoing.delay, tick)) * 1000))
-    return builder.build()
+def build(outgoing: Outgoing, plan: Plan | None, tick: float, *, borrowed_schema: bool) -> Any:
+    """The message to send. A copy, which has a plan, keeps its original's native fields."""
+    properties = _properties(outgoing, plan)
+    if borrowed_schema:
+        properties[_BORROWED] = "1"
+    fields = outgoing.properties or {}
+    body: bytes | None = outgoing.body
+    key: str | bytes | None = outgoing.key
+    ordering_key = fields.get("ordering_key")
+    event_time = round(fields["timestamp"].timestamp() * 1000) if "timestamp" in fields else 0
+    if plan and (original := outgoing.original):
+        message = original.receipt.message
+        if not body and message.has_null_value():
+            body = None
+        if key == original.headers.get(Header.KEY, original.key):  # an operator has not changed it
+            key = raw(message.partition_key)
+        if ordering_key in (None, (original.properties or {}).get("ordering_key")):
+            ordering_key = raw(message.ordering_key)
+        event_time = event_time or message.event_timestamp()
+    due = math.ceil((time.time() + _out_of_step(outgoing.delay, tick)) * 1000) if outgoing.delay > 0 else 0
+    return _binding.build_message(
+        body, properties, key=key, ordering_key=ordering_key, event_time=event_time, deliver_at=due
+    )
 
 
 def _out_of_step(delay: float, tick: float) -> float:

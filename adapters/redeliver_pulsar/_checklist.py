@@ -1,0 +1,152 @@
+"""The production checklist of docs/brokers/pulsar.md, as far as the HTTP API shows it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from redeliver import AuthenticationError, ConfigurationError
+from redeliver.adapter import Finding
+from redeliver_pulsar import _names
+from redeliver_pulsar._admin import Admin, understood
+from redeliver_pulsar._plan import Plan
+from redeliver_pulsar._settings import Settings
+
+
+def check(admin: Admin | None, plan: Plan, settings: Settings) -> list[Finding]:
+    if admin is None:
+        detail = "the settings by which Pulsar deletes messages can't be read without its HTTP API"
+        return [Finding("broker settings", "warning", detail, "add ?admin_url=http://HOST:8080 to the URL")]
+    with understood():
+        return list(_Checklist(admin, plan, settings).findings())
+
+
+class _Fault(Exception):
+    def __init__(self, detail: str, cure: str, *, loses_messages: bool = False) -> None:
+        self.detail, self.cure, self.loses_messages = detail, cure, loses_messages
+
+
+class _Checklist:
+    """Each check returns what is well, or raises `_Fault`."""
+
+    def __init__(self, admin: Admin, plan: Plan, settings: Settings) -> None:
+        self._admin, self._plan, self._settings = admin, plan, settings
+        self._topics = (plan.dead_letters.topic, plan.retries.topic, plan.source)
+
+    def findings(self) -> Iterator[Finding]:
+        checks: dict[str, Callable[[], str]] = {
+            "subscription expiry": self._expiry,
+            "time to live": self._time_to_live,
+            "backlog quota": self._quota,
+            "inactive topics": self._inactive_topics,
+            "delayed delivery": self._delays,
+            "replicas": self._replicas,
+        }
+        for name, run in checks.items():
+            try:
+                yield Finding(name, "ok", run())
+            except _Fault as fault:
+                yield Finding(name, "failed" if fault.loses_messages else "warning", fault.detail, fault.cure)
+            except AuthenticationError as error:
+                yield Finding(name, "warning", f"not checked: {error}", "run this check with a superuser's token")
+
+    @cached_property
+    def _broker(self) -> dict[str, str]:
+        return dict(self._admin.get("brokers/configuration/runtime"))
+
+    def _policy(self, topic: str, name: str, namespace_name: str | None = None) -> Any:
+        """The topic's own policy, or else its namespace's. None leaves it to the broker's configuration."""
+        own = None
+        with suppress(ConfigurationError):  # Policies for single topics can be switched off.
+            own = self._admin.of_topic(_names.without_partition(topic), name)
+        return self._admin.of_namespace(topic, namespace_name or name) if own in (None, {}) else own
+
+    def _number(self, policy: int | None, setting: str) -> int:
+        return int(self._broker[setting]) if policy is None else policy
+
+    def _expiry(self) -> str:
+        cure = "run `pulsar-admin namespaces set-subscription-expiration-time -t 0 NAMESPACE`"
+        for topic in self._topics:
+            policy = self._admin.of_namespace(topic, "subscriptionExpirationTime")
+            if (minutes := self._number(policy, "subscriptionExpirationTimeMinutes")) <= 0:
+                continue
+            if topic != self._plan.dead_letters.topic:
+                raise _Fault(
+                    f"after {minutes} min with no worker, {topic} loses the subscription and its backlog", cure
+                )
+            subscription = (self._admin.subscriptions(topic) or {}).get(_names.DEAD_LETTER_SUBSCRIPTION)
+            if subscription and not subscription.get("isReplicated"):
+                raise _Fault(f"the letters in {topic} are deleted after {minutes} min", cure, loses_messages=True)
+        return "subscriptions are kept without a consumer"
+
+    def _time_to_live(self) -> str:
+        for topic in self._topics:
+            if (seconds := self._number(self._policy(topic, "messageTTL"), "ttlDurationDefaultInSeconds")) > 0:
+                raise _Fault(
+                    f"{topic} deletes unacked messages after {seconds} s",
+                    f"run `pulsar-admin topicPolicies set-message-ttl -t 0 {topic}`",
+                    loses_messages=topic != self._plan.source,
+                )
+        return "messages are kept until they are acked"
+
+    def _quota(self) -> str:
+        for topic in self._topics:
+            quotas = self._policy(topic, "backlogQuotaMap") or {}
+            for kind, limit in (("destination_storage", "limitSize"), ("message_age", "limitTime")):
+                quota = quotas.get(kind) or self._default_quota
+                if quota["policy"] == "consumer_backlog_eviction" and quota[limit] > 0:
+                    raise _Fault(
+                        f"{topic} deletes its oldest messages when its backlog passes the quota",
+                        f"run `pulsar-admin topicPolicies set-backlog-quota -p producer_exception -l SIZE {topic}`",
+                        loses_messages=topic != self._plan.source,
+                    )
+        return "no quota deletes messages"
+
+    @property
+    def _default_quota(self) -> dict[str, Any]:
+        return {
+            "policy": self._broker["backlogQuotaDefaultRetentionPolicy"],
+            "limitSize": max(float(self._broker[f"backlogQuotaDefaultLimit{unit}"]) for unit in ("Bytes", "GB")),
+            "limitTime": float(self._broker["backlogQuotaDefaultLimitSecond"]),
+        }
+
+    def _inactive_topics(self) -> str:
+        topic = self._plan.source
+        policy = self._policy(topic, "inactiveTopicPolicies") or {
+            "deleteWhileInactive": self._broker["brokerDeleteInactiveTopicsEnabled"] == "true",
+            "inactiveTopicDeleteMode": self._broker["brokerDeleteInactiveTopicsMode"],
+        }
+        if policy["deleteWhileInactive"] and policy["inactiveTopicDeleteMode"] == "delete_when_subscriptions_caught_up":
+            raise _Fault(
+                f"{topic} is deleted with its subscription when it is empty and has no worker, "
+                "and what is published after that is not kept",
+                "set the inactive-topic policy's mode to delete_when_no_subscriptions",
+            )
+        return "a topic that has a subscription is kept"
+
+    def _delays(self) -> str:
+        policy = self._policy(self._plan.retries.topic, "delayedDelivery") or {
+            "active": self._broker["delayedDeliveryEnabled"] == "true",
+            "tickTime": int(self._broker["delayedDeliveryTickTimeMillis"]),
+            "maxDeliveryDelayInMillis": int(self._broker.get("delayedDeliveryMaxDelayInMillis", 0)),
+        }
+        if not policy["active"]:
+            raise _Fault("it is off, so waiting retries circle through the workers", "turn delayed delivery on")
+        if (tick := policy["tickTime"]) > self._settings.tick * 1000:
+            raise _Fault(f"the broker's tick is {tick} ms, so it delivers that early", f"set delay_tick_ms={tick}")
+        longest = policy.get("maxDeliveryDelayInMillis", 0) / 1000
+        if 0 < longest < self._settings.longest_delay:
+            cure = f"set longest_delay_seconds={max(1, int(longest * 0.99 - 10))}"
+            raise _Fault(f"the broker rejects a delay of over {longest:g} s", cure)
+        return f"on, with a tick of {tick} ms"
+
+    def _replicas(self) -> str:
+        quorums = []
+        for topic in self._topics:
+            policy = self._policy(topic, "persistence") or {}
+            quorums.append(self._number(policy.get("bookkeeperAckQuorum") or None, "managedLedgerDefaultAckQuorum"))
+        if min(quorums) < 2:
+            raise _Fault("a message is confirmed when one bookie has it", "use an ack quorum of 2 or more")
+        return f"a message is confirmed when {min(quorums)} bookies have it"
