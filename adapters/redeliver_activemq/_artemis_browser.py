@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import random
 import time
 from collections.abc import Sequence
 
@@ -53,7 +54,9 @@ class ArtemisBrowser(StompBrowser):
 
     def _listing(self, queue: Destination, selector: str | None, expected: int | None) -> Pass:
         connection = self._connection
-        subscription = connection.attach(queue, -1, selector)
+        turn = self._take_turn(queue, selector)
+        patience = connection.settings.timeout / 3 if turn else 2 * _QUIET
+        subscription = turn or connection.attach(queue, -1, selector)
         try:
             seen, removed, heard_at, self._held_bytes = 0, self._removed, time.monotonic(), 0
             while expected is None or seen < expected:
@@ -71,7 +74,7 @@ class ArtemisBrowser(StompBrowser):
                         break
                 elif (self._count(queue, selector) or 0) <= seen - (self._removed - removed):
                     break  # The others have expired, or another client has removed them.
-                elif quiet > connection.settings.timeout / 3:
+                elif quiet > patience:
                     self.truncated = (
                         f"Artemis sent {seen:,} of the {expected:,} messages in {queue.name}; another client holds the "
                         "others, or they are paged out: stop that client, raise max-read-page-bytes, or remove some"
@@ -81,6 +84,18 @@ class ArtemisBrowser(StompBrowser):
         finally:
             # Any other way to leave costs letters one of their max-delivery-attempts.
             connection.unsubscribe(subscription)
+
+    def _take_turn(self, queue: Destination, selector: str | None) -> str | None:
+        """Two passes would each get some of the letters. So subscribe once nobody else does, or give up."""
+        deadline = time.monotonic() + self._connection.settings.timeout / 3
+        while time.monotonic() < deadline:
+            if not self._management.attribute(queue.name, "consumerCount"):
+                subscription = self._connection.attach(queue, -1, selector)
+                if (self._management.attribute(queue.name, "consumerCount") or 0) <= 1:
+                    return subscription
+                self._connection.unsubscribe(subscription)
+            time.sleep(random.uniform(0.05, 0.3))
+        return None
 
     def _suspect_paging(self, queue: Destination) -> None:
         if self._held_bytes > _SURE_BYTES:

@@ -11,7 +11,7 @@ from redeliver.adapter import Browser, Delivery, Header, Route
 from redeliver_activemq._connection import Dialer
 from redeliver_activemq._consumer import OPAQUE
 from redeliver_activemq._frames import Frame
-from redeliver_activemq._messages import may_be_opaque, to_delivery
+from redeliver_activemq._messages import BODY_TYPE, is_text, may_be_opaque, to_delivery
 from redeliver_activemq._names import Destination
 
 Pass = Generator[Frame | None, None, None]
@@ -62,6 +62,7 @@ class StompBrowser(Browser):
             headers[Header.SOURCE] = self._route.source if ours else origin
             if ours and self._route.subscription is not None:
                 headers[Header.SUBSCRIPTION] = self._route.subscription
+        headers[BODY_TYPE] = "text" if is_text(frame, artemis) else "bytes"
         if cause := frame.get("dlqDeliveryFailureCause"):
             headers.setdefault(Header.ERROR_MESSAGE, cause)
         letter.id = frame.get("_AMQ_ORIG_MESSAGE_ID") or letter.id

@@ -1,12 +1,13 @@
 """A pass on Classic lists with a queue browser, which takes nothing. Letters to remove are then fetched by their ids.
 
-Classic ends a listing without a word at `maxBrowsePageSize`, or when the queue has used 70% of its memory limit. The
-statistics plugin shows that by the queue's length. Without it, each of the two has a test of its own here.
+Classic ends a listing without a word at `maxBrowsePageSize`, or one page after 70% of the queue's memory limit. The
+statistics plugin shows both, by the queue's length. Without it the first can be tested, and the second only guessed.
 """
 
 from __future__ import annotations
 
 import array
+import collections
 from collections.abc import Iterator, Sequence
 
 from redeliver import AuthenticationError, BrokerUnavailable
@@ -19,8 +20,9 @@ from redeliver_activemq._names import Destination, quoted
 from redeliver_activemq._statistics import Statistics
 
 CLASSIC_SHARED = Destination("ActiveMQ.DLQ")
-# Where a listing ends under each memoryLimit that people tend to write.
-_FULL_AT = tuple(0.7 * 2**20 * size for size in (1, 2, 4, 5, 8, 10, 16, 20, 32, 50, 64, 100, 128, 200, 256, 500, 512))
+_PAGE = 200
+# Where a queue stops caching, under each small memoryLimit that people tend to write.
+_FULL_AT = tuple(0.7 * 2**20 * megabytes for megabytes in (1, 2, 4, 5, 8, 10, 16, 20, 32))
 _NOT_PROPERTIES = frozenset(
     {
         *("destination", "message-id", "subscription", "ack", "content-length", "expires", "priority", "timestamp"),
@@ -35,7 +37,8 @@ class _Listed:
     def __init__(self) -> None:
         self.marks = array.array("q")
         self.first_id = ""
-        self.memory = self._last = 0
+        self.memory = 0
+        self._recent: collections.deque[int] = collections.deque(maxlen=_PAGE + 1)
 
     def __len__(self) -> int:
         return len(self.marks)
@@ -45,12 +48,12 @@ class _Listed:
         self.first_id = self.first_id or frame.get("message-id")
         # The broker counts 1 KB, the body and the marshalled properties.
         properties = (len(name) + len(frame.get(name)) + 5 for name in frame.raw if name not in _NOT_PROPERTIES)
-        self._last = 1028 + len(frame.body) + sum(properties)
-        self.memory += self._last
+        self.memory += 1028 + len(frame.body) + sum(properties)
+        self._recent.append(self.memory)
 
     def filled_memory(self) -> bool:
-        """Whether the very last message was the one to reach a usual limit."""
-        return len(self) > 1 and any(self.memory - self._last < full <= self.memory for full in _FULL_AT)
+        """Whether it ended one page after the cache of a usual limit was full, give or take a message."""
+        return len(self) > _PAGE and any(self._recent[0] < full <= self._recent[3] for full in _FULL_AT)
 
 
 class ClassicBrowser(StompBrowser):

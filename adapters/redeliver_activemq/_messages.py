@@ -17,6 +17,8 @@ from redeliver_activemq._names import Destination
 
 # Headers that the broker would obey, damage or refuse travel as one JSON object, cut into numbered pieces.
 _FIRST_PIECE = f"{Header.PREFIX}packed_0"
+BODY_TYPE = f"{Header.PREFIX}jms_body"
+"""On a listed letter, `text` or `bytes`, so that an imported one stays what it was. It is never sent."""
 CLASSIC_LINE, _CLASSIC_COUNT = 9_500, 600  # Classic drops a connection at 10,240 bytes a line, or at 1,000 headers.
 _ARTEMIS_HEADERS = 200_000  # Characters. All headers must fit the journal's buffer, as UTF-16.
 
@@ -106,15 +108,14 @@ class Encoder:
             headers["JMSXGroupID"] = _UNSAFE.sub("?", message.key[:1024])
         if message.content_type and len(message.content_type) <= 1024 and not _UNSAFE.search(message.content_type):
             headers["content-type"] = message.content_type
-        text = is_text(original, self._artemis) if original else bool(_TEXTUAL.match(message.content_type or ""))
-        headers |= self._framing(message.body, text)
+        headers |= self._framing(message.body, self._is_text(message, original))
         if self._artemis and sum(map(len, headers)) + sum(map(len, headers.values())) > _ARTEMIS_HEADERS:
             raise MessageTooLarge(f"Artemis can't store over {_ARTEMIS_HEADERS:,} characters of headers; use the body")
         return headers
 
     def _carried(self, message: Outgoing, original: Frame | None) -> dict[str, str]:
         """The message's own headers and its JMS fields."""
-        headers = {name: str(value) for name, value in message.headers.items()}
+        headers = {name: str(value) for name, value in message.headers.items() if name != BODY_TYPE}
         if properties := _fields.to_publish(message, original, self._artemis):
             headers.pop(Header.PROPERTIES, None)
             headers = {Header.PROPERTIES: json.dumps(properties, separators=(",", ":")), **headers}
@@ -137,6 +138,13 @@ class Encoder:
         if name == "reply-to" and not _fields.CLASSIC_REPLY_TO.fullmatch(value):
             return False
         return len(value) < CLASSIC_LINE // 4 or len(f"{name}:{escape(value)}\n".encode()) < CLASSIC_LINE
+
+    def _is_text(self, message: Outgoing, original: Frame | None) -> bool:
+        if original:
+            return is_text(original, self._artemis)
+        if BODY_TYPE in message.headers:
+            return bool(message.headers[BODY_TYPE] == "text")
+        return bool(_TEXTUAL.match(message.content_type or ""))
 
     def _framing(self, body: bytes, text: bool) -> dict[str, str]:
         """A body with no length becomes a JMS TextMessage, and one with a length a BytesMessage."""

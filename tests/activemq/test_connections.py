@@ -9,6 +9,7 @@ import pytest
 import redeliver
 import testbed
 from redeliver import AuthenticationError, BrokerUnavailable, ConfigurationError, Listener
+from redeliver.adapter import Stats
 
 BOTH = [pytest.param(name, marks=pytest.mark.broker(name)) for name in ("activemq", "artemis")]
 PASSWORD = "s3cr:t\\n@/?é"
@@ -31,8 +32,7 @@ ARTEMIS_RIGHTS = f"""<security-settings>
 </security-settings>"""
 
 
-# Classic 5 stands in for 6, whose authorization module can't be fetched.
-@pytest.mark.parametrize("product", [pytest.param("activemq-5", marks=pytest.mark.broker("activemq-5")), BOTH[1]])
+@pytest.mark.parametrize("product", BOTH)
 def test_a_broker_with_tls_passwords_and_few_permissions(product, fail_all, jms, wait_for):
     rights = {"xml": ARTEMIS_RIGHTS} if product == "artemis" else {"plugins": CLASSIC_RIGHTS}
     patiently = {"connect_timeout": 60}  # A cold JVM's first handshake is slow.
@@ -46,7 +46,11 @@ def test_a_broker_with_tls_passwords_and_few_permissions(product, fail_all, jms,
             bodies = [bytes([n]) * 3_000_000 for n in range(4)]
             broker.publish_many("open.a", bodies)
             assert sorted(message.body for message in fail_all(broker, "open.a", 4)) == sorted(bodies * 2)
-            assert broker.dead_letters("open.a").redrive() == 4
+            letters = broker.dead_letters("open.a")
+            assert (letters.redrive(), letters.truncated) == (4, None)
+            assert broker.stats("open.a") == Stats()
+            with pytest.raises(ConfigurationError, match="can't list"):
+                broker.sources()
             with pytest.raises(AuthenticationError, match="closed"):
                 broker.publish("closed", b"")
             with pytest.raises(AuthenticationError, match="closed"):

@@ -1,11 +1,16 @@
 """Reading dead letters without harming them, and knowing when the broker held some back."""
 
 import contextlib
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
+import attrs
 import pytest
 
 import redeliver
 import testbed
+from redeliver_activemq._messages import is_text
 from redeliver_activemq._names import queue_of
 
 BOTH = [pytest.param(name, marks=pytest.mark.broker(name)) for name in ("activemq", "artemis")]
@@ -41,18 +46,59 @@ def test_a_purge_reaches_letters_far_down_the_queue(product, broker, name):
     assert (letters.truncated, list(letters)) == (None, [])
 
 
+@pytest.mark.parametrize("product", [*BOTH, pytest.param("stock", marks=pytest.mark.broker("activemq-stock"))])
+def test_a_long_listing_that_is_complete_does_not_warn(product, broker, name):
+    letters = fill(broker, name, 400, 3000)
+    assert (len(list(letters)), letters.truncated) == (400, None)
+    letters = fill(broker, name, 600, 3000)
+    assert (len(list(letters)), letters.truncated) == (1000, None)
+
+
 @pytest.mark.broker("activemq")
-def test_classic_says_when_it_may_have_stopped_and_a_redrive_still_takes_all(name):
+@pytest.mark.parametrize("statistics", [True, False])
+def test_classic_says_exactly_when_it_stopped_and_a_redrive_still_takes_all(statistics):
     tight = 'memoryLimit="1mb" producerFlowControl="false" maxBrowsePageSize="9999"'
-    entries = f'<policyEntry queue="DLQ.paged"/><policyEntry queue="DLQ.tight" {tight}/>'
+    entries = (
+        '<policyEntry queue="DLQ.paged.>"/><policyEntry queue="DLQ.short.>" maxBrowsePageSize="7"/>'
+        f'<policyEntry queue="DLQ.tight.>" {tight}/>'
+    )
     xml = f"<destinationPolicy><policyMap><policyEntries>{entries}</policyEntries></policyMap></destinationPolicy>"
-    with testbed.start("activemq", xml=xml) as server, redeliver.connect(server.url) as broker:
-        for source, count, size in (("paged", 450, 10), ("tight", 300, 10_000)):
+    with testbed.start("activemq", xml=xml, statistics=statistics) as server, redeliver.connect(server.url) as broker:
+        for source, count, size in (("paged.a", 400, 10), ("short.a", 7, 10), ("tight.a", 50, 10_000)):
             letters = fill(broker, source, count, size)
-            assert 0 < len(list(letters)) < count
-            assert "maxBrowsePageSize" in letters.truncated
+            assert (len(list(letters)), letters.truncated) == (count, None)
+        for source, count, size in (("paged.b", 401, 10), ("short.b", 30, 10), ("tight.b", 300, 10_000)):
+            letters = fill(broker, source, count, size)
+            for _ in range(2):
+                assert 0 < len(list(letters)) < count
+                assert "maxBrowsePageSize" in letters.truncated
             assert letters.redrive(include_foreign=True) == count
             assert (letters.truncated, list(letters)) == (None, [])
+
+
+@pytest.mark.parametrize("product", BOTH)
+def test_listings_that_start_together_each_see_every_letter(product, broker, name):
+    fill(broker, name, 300)
+    views = [broker.dead_letters(name) for _ in range(3)]
+    with ThreadPoolExecutor() as pool:
+        assert [sorted(listed) for listed in pool.map(numbers, views)] == [list(range(300))] * 3
+    assert [view.truncated for view in views] == [None] * 3
+
+
+@pytest.mark.parametrize("product", BOTH)
+def test_an_imported_or_edited_letter_keeps_its_jms_type(product, broker, name, foreign, fail_all, tmp_path):
+    foreign.send(name, b"text", {"priority": "8", "correlation-id": "c"})
+    fail_all(broker, name, 1)
+    letters = broker.dead_letters(name)
+    [before] = letters
+    for action in (["purge", name, "--yes", "--save"], ["import", name]):
+        command = [sys.executable, "-m", "redeliver", "dlq", *action, tmp_path / "saved", "--broker", broker.url]
+        subprocess.run(command, check=True)
+    assert list(letters) == [before]
+    assert letters.redrive(edit=lambda letter: attrs.evolve(letter.message, body=b"edited")) == 1
+    frame = foreign.take(name)
+    assert (frame.body, frame.get("priority"), frame.get("correlation-id")) == (b"edited", "8", "c")
+    assert is_text(frame, product == "artemis")
 
 
 @pytest.mark.broker("artemis")

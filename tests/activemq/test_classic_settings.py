@@ -1,0 +1,74 @@
+"""A Classic broker whose settings delete or move what is not read."""
+
+import contextlib
+
+import pytest
+
+import redeliver
+import testbed
+from redeliver import AuthenticationError, RedeliveryPolicy
+from redeliver.adapter import Header, Outgoing, Route
+from redeliver_activemq import ActiveMQAdapter
+from redeliver_activemq.export import classic_xml
+from tests.exports.support import merged, parse
+
+pytestmark = pytest.mark.broker("activemq")
+
+TOPIC = "/topic/VirtualTopic.idle"
+ENTRIES = """<broker><destinationPolicy><policyMap><policyEntries>
+  <policyEntry queue="&gt;" expireMessagesPeriod="200" gcInactiveDestinations="true" inactiveTimeoutBeforeGC="200"/>
+  <policyEntry queue="DLQ.apart" expireMessagesPeriod="200">
+    <deadLetterStrategy><individualDeadLetterStrategy queuePrefix="DLQ."/></deadLetterStrategy>
+  </policyEntry>
+</policyEntries></policyMap></destinationPolicy></broker>"""
+
+
+@pytest.fixture(scope="module")
+def broker_url():
+    exported = classic_xml(RedeliveryPolicy(), TOPIC, subscription="exported", retry_in="client")
+    with testbed.start(
+        "activemq",
+        xml=merged(parse(ENTRIES), parse(exported)),
+        plugins='<timeStampingBrokerPlugin zeroExpirationOverride="1000"/>',
+        attributes={"schedulePeriodForDestinationPurge": "200"},
+        users={"ann": "secret"},
+    ) as server:
+        yield server.url
+
+
+@pytest.fixture
+def adapter(broker_url):
+    with contextlib.closing(ActiveMQAdapter(broker_url)) as opened:
+        yield opened
+
+
+def test_the_testbed_checks_its_users(broker_url):
+    with pytest.raises(AuthenticationError):
+        redeliver.connect(broker_url, password="wrong")
+
+
+@pytest.mark.parametrize(("source", "moved_to"), [("shared", "ActiveMQ.DLQ"), ("apart", "DLQ.DLQ.apart")])
+def test_letters_that_expire_are_still_listed_and_redriven(source, moved_to, broker, adapter, wait_for):
+    route = Route(source=source, dead_letter=f"DLQ.{source}")
+    letter = Outgoing(b"order", {Header.ID: "1", Header.SOURCE: source, Header.ERROR_MESSAGE: "no"}, "1")
+    assert adapter.send_dead_letters(route, [letter]) == [None]
+    wait_for(lambda: broker.stats(moved_to).ready)
+    if source == "shared":
+        wait_for(lambda: (source, None) not in broker.sources())
+    else:
+        assert "expired" in next(finding.detail for finding in adapter.check(route) if finding.check == "expiry")
+    assert adapter.exists(route)
+    letters = broker.dead_letters(source)
+    assert [(letter.message.body, letter.error_message) for letter in letters] == [(b"order", "no")]
+    assert letters.redrive(limit=1) == 1
+
+
+def test_an_idle_subscription_is_kept_by_the_export_and_else_named_by_the_check(broker, adapter, wait_for):
+    for subscription in ("exported", "plain"):
+        broker.declare(TOPIC, subscription=subscription)
+    wait_for(lambda: (TOPIC, "plain") not in broker.sources())
+    assert (TOPIC, "exported") in broker.sources()
+    findings = adapter.check(Route(source=TOPIC, subscription="plain", dead_letter="dead"))
+    warnings = {finding.check: finding for finding in findings if finding.status == "warning"}
+    assert "does not exist" in warnings["subscription"].detail
+    assert "gcInactiveDestinations" in warnings["auto-delete"].cure
