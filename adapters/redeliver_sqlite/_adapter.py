@@ -14,11 +14,11 @@ from urllib.parse import unquote
 from redeliver import BrokerUnavailable, ConfigurationError, PublishError, PublishUnknown
 from redeliver.adapter import Adapter, Address, Browser, Capabilities, Consumer, Finding, Outgoing, Route, Stats
 from redeliver_sqlite import _checks, _overview
-from redeliver_sqlite._browser import SQLiteBrowser
+from redeliver_sqlite._browser import SQLiteBrowser, is_first_copy
 from redeliver_sqlite._consumer import SQLiteConsumer
 from redeliver_sqlite._database import VERSION, Database
 from redeliver_sqlite._errors import NoRoom, error_code
-from redeliver_sqlite._rows import Entry, Letter, find_queue, settle, take_letter
+from redeliver_sqlite._rows import Entry, find_queue, settle
 
 log = logging.getLogger("redeliver.sqlite")
 
@@ -124,10 +124,14 @@ class SQLiteAdapter(Adapter):
         claimed = [original for original in originals if isinstance(original.receipt, Entry)]
         headers = [_to_json(message.headers) for message in messages]
 
-        def store(connection: sqlite3.Connection) -> list[Outgoing]:
+        def store(connection: sqlite3.Connection) -> None:
             # A copy replaces its original in one transaction, so a crash can't leave both.
             settle(connection, [original.receipt for original in claimed])
-            wanted = [pair for pair in zip(messages, headers, strict=True) if _is_wanted(connection, pair[0])]
+            wanted = [
+                (message, text)
+                for message, text in zip(messages, headers, strict=True)
+                if is_first_copy(connection, message, destination or queue)
+            ]
             if any(message.delay > 0 for message in messages):
                 self._database.clock.set(connection)
             now = self._database.clock.now(connection)
@@ -141,13 +145,12 @@ class SQLiteAdapter(Adapter):
                 " FROM queues q CROSS JOIN messages m WHERE m.id > ? AND (q.destination = ? OR q.id = ?)",
                 (last, destination, queue),
             )
-            return [message for message, _ in wanted]
 
         try:
             with self._database.reading():
                 if not originals:
                     self._database.space.admit(sum(map(len, headers)) + sum(len(m.body) for m in messages))
-                stored = self._database.write(store, sync=True, use_reserve=bool(originals))
+                self._database.write(store, sync=True, use_reserve=bool(originals))
         except NoRoom as error:
             return [PublishError(str(error)) for _ in messages]
         except BrokerUnavailable as error:
@@ -156,18 +159,9 @@ class SQLiteAdapter(Adapter):
             raise
         for original in claimed:
             original.receipt = None
-        for message in stored:
-            if message.original and isinstance(message.original.receipt, Letter):
-                message.original.receipt = message.original.receipt._replace(redriven=True)
         for consumer in self._consumers.copy():
             consumer.look_again()
         return [None] * len(messages)
-
-
-def _is_wanted(connection: sqlite3.Connection, message: Outgoing) -> bool:
-    """A dead letter's copy takes the letter's place, so of two redrives only the first sends it."""
-    receipt = message.original.receipt if message.original else None
-    return not isinstance(receipt, Letter) or receipt.redriven or take_letter(connection, receipt)
 
 
 def _path(location: str) -> Path:

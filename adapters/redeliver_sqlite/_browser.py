@@ -1,15 +1,27 @@
-"""Reading dead letters in place."""
+"""Reading dead letters in place, and seeing that two redrives at once send each letter once."""
 
 from __future__ import annotations
 
 import contextlib
+import hashlib
+import sqlite3
+import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from redeliver.adapter import Browser, Delivery
+from redeliver.adapter import Browser, Delivery, Outgoing
 from redeliver_sqlite._database import Database
-from redeliver_sqlite._rows import CONTENT, Letter, take_letter, to_delivery
+from redeliver_sqlite._rows import CONTENT, to_delivery
 
 _BATCH_BYTES = 4 * 2**20
+_COPIES = "CREATE TABLE IF NOT EXISTS redriven (message INTEGER PRIMARY KEY, digest BLOB NOT NULL, at REAL NOT NULL)"
+_REMEMBERED = 60  # Seconds. A letter that an interrupted redrive left behind is sent again after this.
+
+
+class Letter(NamedTuple):
+    """The receipt of a browsed message."""
+
+    message: int
 
 
 class SQLiteBrowser(Browser):
@@ -41,11 +53,31 @@ class SQLiteBrowser(Browser):
         return letters
 
     def remove(self, letters: Sequence[Delivery]) -> int:
-        left = [letter.receipt for letter in letters if not letter.receipt.redriven]
-        if not left:
-            return len(letters)
-        taken = self._database.write(lambda connection: sum(take_letter(connection, letter) for letter in left))
-        return len(letters) - len(left) + taken
+        ids = [letter.receipt for letter in letters]
+
+        def remove(connection: sqlite3.Connection) -> int:
+            if connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'redriven'").fetchone():
+                connection.executemany("DELETE FROM redriven WHERE message = ?", ids)
+            connection.executemany("DELETE FROM entries WHERE message = ?", ids)
+            return connection.executemany("DELETE FROM messages WHERE id = ?", ids).rowcount
+
+        return self._database.write(remove)
 
     def close(self) -> None:
         """Nothing is held."""
+
+
+def is_first_copy(connection: sqlite3.Connection, copy: Outgoing, destination: object) -> bool:
+    """False if the original is a dead letter that another pass has removed, or has just copied in the same way."""
+    letter = copy.original.receipt if copy.original else None
+    if not isinstance(letter, Letter):
+        return True
+    if not connection.execute("SELECT 1 FROM messages WHERE id = ?", letter).fetchone():
+        return False
+    connection.execute(_COPIES)
+    record = (letter.message, hashlib.sha256(ascii(destination).encode() + copy.body).digest(), time.time())
+    recent = f"SELECT 1 FROM redriven WHERE message = ? AND digest = ? AND abs(at - ?) < {_REMEMBERED}"
+    if connection.execute(recent, record).fetchone():
+        return False
+    connection.execute("INSERT OR REPLACE INTO redriven VALUES (?, ?, ?)", record)
+    return True

@@ -20,24 +20,10 @@ class Entry(NamedTuple):
     consumer: int
 
 
-class Letter(NamedTuple):
-    """The receipt of a browsed message."""
-
-    message: int
-    redriven: bool = False
-    """This pass has replaced it with a copy."""
-
-
 def find_queue(connection: sqlite3.Connection, route: Route) -> int | None:
     query = "SELECT id FROM queues WHERE destination = ? AND subscription = ?"
     row = connection.execute(query, (route.source, route.subscription or "")).fetchone()
     return int(row[0]) if row else None
-
-
-def take_letter(connection: sqlite3.Connection, letter: Letter) -> bool:
-    """Delete it. Return False if another pass did so first."""
-    connection.execute("DELETE FROM entries WHERE message = ?", (letter.message,))
-    return connection.execute("DELETE FROM messages WHERE id = ?", (letter.message,)).rowcount > 0
 
 
 def to_delivery(headers: bytes, body: bytes | None, receipt: object, redeliveries: int = 0) -> Delivery:

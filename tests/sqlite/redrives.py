@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import redeliver
 from redeliver.adapter import Header
-from tests.sqlite.support import PATIENCE, bodies, letters, numbered, put, take
+from tests.sqlite.support import PATIENCE, batches, bodies, letters, numbered, outgoing, put, take
 
 
 def check_two_redrives_deliver_each_letter_once(adapter, url, route, count):
@@ -34,3 +34,19 @@ def check_two_redrives_deliver_each_letter_once(adapter, url, route, count):
         assert sorted(bodies(take(consumer, count))) == sorted(numbered(count))
     assert not letters(adapter, route)
     assert sum(counts) == count
+
+
+def check_overlapping_passes(adapter, route):
+    """For a broker whose passes see the same letters."""
+    put(adapter, route.dead_letter, [b"purged", b"copied", b"edited", b"untouched"])
+    with contextlib.closing(adapter.browse(route)) as slow:
+        read = slow.read(10)
+        for interrupted, batch in batches(adapter, route):
+            assert interrupted.remove(batch[:1]) == 1
+            assert adapter.send_retries(route, [outgoing(old.body, original=old) for old in batch[1:3]]) == [None] * 2
+        copies = [outgoing(old.body.replace(b"edited", b"new"), original=old) for old in read]
+        assert adapter.send_retries(route, copies) == [None] * 4
+        assert slow.remove(read) == 3
+    with contextlib.closing(adapter.consume(route, 10)) as consumer:
+        assert bodies(consumer.receive(10, 0)) == [b"copied", b"edited", b"new", b"untouched"]
+    assert not letters(adapter, route)

@@ -7,8 +7,8 @@ import attrs
 
 from redeliver.adapter import Header, Stats
 from redeliver_sqlite import SQLiteAdapter, _checks
-from tests.sqlite.redrives import check_two_redrives_deliver_each_letter_once
-from tests.sqlite.support import batches, bodies, holder, letters, new_route, numbered, outgoing, put, take
+from tests.sqlite.redrives import check_overlapping_passes, check_two_redrives_deliver_each_letter_once
+from tests.sqlite.support import holder, letters, new_route, numbered, outgoing, put, take
 
 
 def test_each_subscription_has_its_own_counts(adapter, consume):
@@ -79,13 +79,5 @@ def test_two_redrives_at_once_deliver_each_letter_once(adapter, broker_url):
     check_two_redrives_deliver_each_letter_once(adapter, broker_url, new_route(), 500)
 
 
-def test_a_letter_that_was_purged_meanwhile_is_not_redriven(adapter, consume):
-    route = new_route()
-    put(adapter, route.dead_letter, numbered(3))
-    with contextlib.closing(adapter.browse(route)) as slow:
-        read = slow.read(10)
-        for purger, batch in batches(adapter, route):
-            assert purger.remove(batch[:1]) == 1
-        assert adapter.send_retries(route, [outgoing(old.body, original=old) for old in read]) == [None] * 3
-        assert slow.remove(read) == 2
-    assert bodies(consume(route).receive(10, 0)) == [b"1", b"2"]
+def test_a_letter_that_another_pass_has_copied_or_purged_is_not_sent(adapter):
+    check_overlapping_passes(adapter, new_route())
