@@ -6,13 +6,19 @@ import binascii
 import contextlib
 import json
 import os
+from datetime import UTC, datetime
 from typing import Any
 
 from redeliver import PublishError
 from redeliver.adapter import Delivery, Outgoing
 
+PROPERTIES = frozenset({"content_encoding", "correlation_id", "priority", "reply_to", "type"})
+
 _DEEPEST = 64  # Far below the recursion limit, so whatever was read can be written again from any call depth.
 _PUBLISHED_TO = "redeliver1_published_to"
+_OTHER_PROPERTIES = "redeliver1_kombu_properties"
+_TEXT_PROPERTIES = ("correlation_id", "reply_to", "type")
+_ROUTINE = frozenset({"body_encoding", "delivery_info", "delivery_mode", "delivery_tag"})
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
@@ -78,29 +84,75 @@ def unwrap(item: bytes, receipt: Receipt, redeliveries: int) -> Delivery:
         None,
         content_type if type(content_type) is str else None,
         redeliveries,
+        properties=_native_fields(envelope),
     )
+
+
+def as_letter(delivery: Delivery) -> Delivery:
+    """Add a header with the properties that have no field, so that a letter that is saved and imported keeps them."""
+    if envelope := delivery.receipt.envelope:
+        others = {name: value for name, value in envelope["properties"].items() if name not in _ROUTINE}
+        if others := {name: value for name, value in others.items() if name not in (delivery.properties or ())}:
+            delivery.headers = delivery.headers | {_OTHER_PROPERTIES: _to_json(others)}
+    return delivery
+
+
+def priority_of(message: Outgoing) -> object:
+    if message.properties and "priority" in message.properties:
+        return message.properties["priority"]
+    envelope = _original_envelope(message)
+    return envelope["properties"].get("priority") if envelope else None
 
 
 def wrap(message: Outgoing, destination: str) -> bytes:
     """The envelope, in ASCII. Raise `PublishError` for a header that it can't carry."""
-    source = message.original.receipt.envelope if message.original and message.original.receipt else None
+    source, headers = _original_envelope(message), message.headers
     if source is None:
         envelope = {"content-encoding": "binary", "content-type": message.content_type}
-        properties: dict[str, Any] = {"delivery_mode": 2, "priority": 0}
+        properties: dict[str, Any] = {"delivery_mode": 2}
     else:
-        envelope = source
+        envelope = source | {"content-type": message.content_type} if message.content_type else source.copy()
         properties = source["properties"].copy()
         info = properties.get("delivery_info")
         if type(info) is dict and info.get("exchange"):
             properties.setdefault(_PUBLISHED_TO, {name: info.get(name) for name in ("exchange", "routing_key")})
+    if _OTHER_PROPERTIES in headers:
+        headers = headers.copy()
+        with contextlib.suppress(ValueError, TypeError, RecursionError):
+            properties = _from_json(headers.pop(_OTHER_PROPERTIES)) | properties
+    if message.properties:
+        properties |= message.properties
+        envelope["content-encoding"] = properties.pop("content_encoding", envelope.get("content-encoding"))
+        if type(envelope["content-encoding"]) not in (str, type(None)):
+            raise PublishError('the property content_encoding must be text, such as "utf-8"')
     properties["body_encoding"] = "base64"
     # kombu's consumers take copies with one tag for one message, and requeue through the exchange to every queue.
     properties["delivery_tag"] = os.urandom(16).hex()
     properties["delivery_info"] = {"exchange": "", "routing_key": destination}
     if message.original is None:
         _check_headers(message.headers)
-    rest = _to_json({**envelope, "headers": message.headers, "properties": properties})
+    rest = _to_json({**envelope, "headers": headers, "properties": properties})
     return b'{"body":"%b",%b' % (binascii.b2a_base64(message.body, newline=False), rest[1:].encode())
+
+
+def _original_envelope(message: Outgoing) -> dict[str, Any] | None:
+    receipt: Receipt | None = message.original.receipt if message.original else None
+    return receipt.envelope if receipt else None
+
+
+def _native_fields(envelope: dict[str, Any]) -> dict[str, Any] | None:
+    stored, encoding = envelope["properties"], envelope.get("content-encoding")
+    if encoding == "binary" and stored.keys() <= _ROUTINE:
+        return None
+    fields: dict[str, Any] = {name: value for name in _TEXT_PROPERTIES if type(value := stored.get(name)) is str}
+    if type(encoding) is str and encoding != "binary":
+        fields["content_encoding"] = encoding
+    if type(stored.get("priority")) is int:
+        fields["priority"] = stored["priority"]
+    if "timestamp" in stored:
+        with contextlib.suppress(TypeError, ValueError, OverflowError, OSError):
+            fields["timestamp"] = datetime.fromtimestamp(stored["timestamp"], UTC)
+    return fields or None
 
 
 def _check_headers(headers: dict[str, Any]) -> None:

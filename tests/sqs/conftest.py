@@ -4,6 +4,7 @@ from urllib.parse import urlsplit
 
 import boto3
 import pytest
+from botocore.httpsession import URLLib3Session
 
 from redeliver_kombu.sqs import SQSAdapter
 from tests.sqlite.support import consume, new_route  # noqa: F401
@@ -36,3 +37,16 @@ def raw(server):
 @pytest.fixture
 def route():
     return new_route()
+
+
+@pytest.fixture(autouse=True)
+def only_moto(monkeypatch):
+    """A queue's URL or ARN must never choose the host of a request."""
+    send = URLLib3Session.send
+
+    def checked(session, request):
+        if urlsplit(request.url).hostname != "127.0.0.1":
+            pytest.fail(f"a request was about to go to {request.url}")
+        return send(session, request)
+
+    monkeypatch.setattr(URLLib3Session, "send", checked)

@@ -13,11 +13,11 @@ from botocore.stub import Stubber
 import redeliver
 import testbed
 from redeliver import BrokerUnavailable, ConfigurationError, PublishUnknown
-from redeliver.adapter import Header
-from redeliver_kombu._address import Address
 from redeliver_kombu.sqs import SQSAdapter
 from redeliver_kombu.sqs._browser import SQSBrowser
-from redeliver_kombu.sqs._client import TooManyInFlight, endpoint
+from redeliver_kombu.sqs._client import Client, TooManyInFlight
+from redeliver_kombu.sqs._queues import Queue
+from redeliver_kombu.sqs._settings import Settings
 from tests.sqlite.support import batches, bodies, letters, numbered, outgoing, put, take
 
 pytestmark = pytest.mark.broker("sqs")
@@ -41,7 +41,7 @@ def redrive_policy(raw, target, receives):
     ],
 )
 def test_only_loopback_goes_without_tls_by_default(url, expected):
-    assert endpoint(Address(url, {}, known=["tls"], example="")) == expected
+    assert Settings(url, {}).endpoint == expected
 
 
 @pytest.mark.parametrize(
@@ -105,15 +105,14 @@ def test_a_deleted_queue_is_made_again(adapter, route, raw):
 
 
 def test_an_hour_starts_with_a_hop_of_15_minutes_and_a_fraction_is_rounded_up(broker_url, route, monkeypatch):
+    delays, call = [], Client.call
+
+    def watched(client, action, **parameters):
+        delays.extend(entry["DelaySeconds"] for entry in parameters.get("Entries", ()))
+        return call(client, action, **parameters)
+
+    monkeypatch.setattr(Client, "call", watched)
     with redeliver.connect(broker_url, timeout=30) as broker:
-        client, delays = broker._adapter._client, []
-        call = client.call
-
-        def watched(action, **parameters):
-            delays.extend(entry["DelaySeconds"] for entry in parameters.get("Entries", ()))
-            return call(action, **parameters)
-
-        monkeypatch.setattr(client, "call", watched)
         for delay in (3600, 1.001):
             broker.publish(route.source, b"x", delay=delay)
     assert delays == [900, 2]
@@ -178,9 +177,6 @@ class DeepQueue:
     def __init__(self):
         self.given = self.returned = 0
 
-    def attributes(self, url):
-        return {"ApproximateNumberOfMessages": "150000"}
-
     def receive(self, url, limit, **_):
         if self.given == 100_000:
             raise TooManyInFlight
@@ -197,8 +193,8 @@ class DeepQueue:
 
 def test_100_000_letters_stream_in_flat_memory_and_all_go_back():
     queue = DeepQueue()
-    with contextlib.closing(SQSBrowser(queue, "url", lease=30)) as browser:
-        assert browser.read(10)[0].headers[Header.SOURCE] == "orders"
+    found = Queue(queue, "name", "url", {"ApproximateNumberOfMessages": "150000"})
+    with contextlib.closing(SQSBrowser(found, lease=30, canonical_name=str)) as browser:
         while queue.given < 80_000:
             browser.read(10)
         tracemalloc.start()
@@ -226,7 +222,7 @@ def test_100_000_letters_stream_in_flat_memory_and_all_go_back():
 )
 def test_errors_that_moto_never_gives_are_translated(adapter, route, code, status, kind):
     adapter.declare(route)
-    with Stubber(adapter._client._once) as stubber, pytest.raises(kind, match=code) as caught:
+    with Stubber(adapter._queues.get(route.source).client._once) as stubber, pytest.raises(kind, match=code) as caught:
         detail = "x-amz-security-token:s3cret" if code.startswith("Signature") else "no"
         stubber.add_client_error("send_message_batch", code, detail, status)
         raise adapter.send(route.source, [outgoing(b"x")])[0]

@@ -7,88 +7,160 @@ import json
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from redeliver import ConfigurationError, MessageTooLarge, PublishError, PublishUnknown, RedeliverError
-from redeliver.adapter import Adapter, Browser, Capabilities, Consumer, Header, Outgoing, Route
-from redeliver_kombu._address import Address
-from redeliver_kombu.sqs import _names
+from redeliver.adapter import Adapter, Browser, Capabilities, Consumer, Finding, Header, Outgoing, Route, Stats
+from redeliver_kombu._envelope import PROPERTIES
+from redeliver_kombu.sqs import _checks, _names
 from redeliver_kombu.sqs._browser import SQSBrowser
-from redeliver_kombu.sqs._client import BATCH, LONGEST_VISIBILITY, Client, Denied, NoQueue, NoReply, describe
+from redeliver_kombu.sqs._client import BATCH, LARGEST, Denied, NoQueue, NoReply, describe
 from redeliver_kombu.sqs._consumer import SQSConsumer
 from redeliver_kombu.sqs._messages import size_of, to_entry, unchanged
+from redeliver_kombu.sqs._queues import LONGEST_RETENTION, Queue, Queues
+from redeliver_kombu.sqs._settings import Settings
 
 _log = logging.getLogger("redeliver.sqs")
 
-_SETTINGS = ("lease", "longest_delay", "poll", "region", "session_token", "timeout", "tls")
-_LARGEST = 2**20  # Of one message, and of one batch.
 _ROOM_FOR_HISTORY = 2048  # A copy has more headers than what was published, and must fit too.
-_LONGEST_RETENTION = 14 * 86400
-
-
-class _Queue(NamedTuple):
-    url: str
-    largest: int
 
 
 class SQSAdapter(Adapter):
     """`sqs://?region=eu-west-1` with AWS's usual credentials, or `sqs://KEY_ID:SECRET@host:port`."""
 
     def __init__(self, url: str, **settings: Any) -> None:
-        address = Address(url, settings, known=_SETTINGS, example="sqs://KEY_ID:SECRET@localhost:9324")
-        self._lease = math.ceil(address.seconds("lease", 30, least=1, most=LONGEST_VISIBILITY / 2))
-        self._poll = math.ceil(address.seconds("poll", 2, least=1, most=20))
+        self._settings = Settings(url, settings)
         self.capabilities = Capabilities(
-            longest_delay=math.floor(address.seconds("longest_delay", 900, least=1, most=900)),
+            longest_delay=self._settings.longest_delay,
             counts_deliveries=True,
             typed_headers=True,
+            properties=PROPERTIES,
             # Base64 adds a third, and the envelope and JSON's escapes need room.
             max_message_size=720 * 2**10,
         )
-        self._queues: dict[str, _Queue] = {}
-        self._client = Client(address, poll=self._poll)
+        self._queues = Queues(self._settings)
         try:
-            # Either refusal shows that SQS is there and knows the credentials.
-            with contextlib.suppress(NoQueue, Denied):
-                self._client.call("get_queue_url", repeatable=False, QueueName="redeliver-probe")
+            self._queues.probe()
         except BaseException:
-            self._client.close()
+            self._queues.close()
             raise
 
     def declare(self, route: Route) -> None:
-        source, dead_letter = _names.queue_name(route.source), _names.queue_name(route.dead_letter)
-        self._attach(dead_letter)
-        attributes = self._attach(source)
-        if self._queues[dead_letter].largest < self._queues[source].largest:
-            _log.warning("%s can't take the largest messages of %s; raise its MaximumMessageSize", dead_letter, source)
-        retention = int(attributes.get("MessageRetentionPeriod", _LONGEST_RETENTION))
-        if retention < 2 * self.capabilities.longest_delay:
+        _names.parse(route.dead_letter, self._queues.prefix)  # A bad name must not leave half of the queues made.
+        source = self._queues.attach(route.source)
+        dead = self._queues.attach(route.dead_letter, source=route.source)
+        if dead.largest < source.largest:
+            _log.warning(
+                "%s can't take the largest messages of %s; raise its MaximumMessageSize", dead.name, source.name
+            )
+        if source.retention < 2 * self.capabilities.longest_delay:
             raise ConfigurationError(
-                f"the queue {source} deletes messages after {retention} s, which a waiting retry may not outlast; "
-                f"raise its MessageRetentionPeriod, or set longest_delay to {retention // 2} or less"
+                f"the queue {source.name} deletes messages after {source.retention} s, which a waiting retry may not "
+                f"outlast; raise its MessageRetentionPeriod, or set longest_delay to {source.retention // 2} or less"
             )
 
     def send(self, destination: str, messages: Sequence[Outgoing]) -> Sequence[Exception | None]:
-        name = _names.queue_name(destination)
-        largest = self._queue(name).largest
+        return self._send(destination, messages, None)
+
+    def send_dead_letters(self, route: Route, copies: Sequence[Outgoing]) -> Sequence[Exception | None]:
+        return self._send(route.dead_letter, copies, route.source)
+
+    def consume(self, route: Route, prefetch: int) -> Consumer:
+        queue = self._queues.get(route.source)
+        return SQSConsumer(queue.client, queue.url, lease=self._settings.lease, poll=self._settings.poll)
+
+    def browse(self, route: Route) -> Browser:
+        queue = self._queues.find(route.dead_letter)
+        return SQSBrowser(queue, lease=self._settings.lease, canonical_name=self.canonical_name)
+
+    def dead_letter_name(self, source: str, subscription: str | None) -> str:
+        return _names.dead_letter_name(source, self._queues.prefix)
+
+    def canonical_name(self, destination: str) -> str:
+        with contextlib.suppress(ConfigurationError):  # Another writer's letter may name anything as its source.
+            return self._queues.canonical_name(destination)
+        return destination
+
+    def explain(self, route: Route) -> Mapping[str, str]:
+        source, dead = self._queues.find(route.source), self._queues.find(route.dead_letter)
+        days = (dead.retention if dead else LONGEST_RETENTION) / 86400
+        facts = {
+            "source": self._describe(route.source, source),
+            "retries": f"DelaySeconds, rounded up, in hops of at most {self.capabilities.longest_delay:g} s",
+            "dead letters": f"{self._describe(route.dead_letter, dead)}; SQS deletes each after {days:.3g} days",
+            "after a crash": f"messages return within {self._settings.lease} s, the visibility timeout",
+        }
+        if source and (policy := source.attributes.get("RedrivePolicy")):
+            redrive = json.loads(policy)
+            facts["SQS's own redrive policy"] = (
+                f"moves a copy to {redrive.get('deadLetterTargetArn')} after {redrive.get('maxReceiveCount')} "
+                "receives, which only crashes and restarts add to"
+            )
+        return facts
+
+    def exists(self, route: Route) -> bool | None:
+        try:
+            return bool(self._queues.find(route.source) or self._queues.find(route.dead_letter))
+        except Denied:
+            return None
+
+    def sources(self) -> Sequence[tuple[str, str | None]] | None:
+        if (names := self._queues.names()) is None:
+            return None
+        return [(name, None) for name in sorted(names) if not name.endswith(_names.DEAD)]
+
+    def stats(self, route: Route) -> Stats:
+        ready, in_flight, waiting = self._counts(route.source) or (None, None, None)
+        dead = self._counts(route.dead_letter)
+        return Stats(ready=ready, in_flight=in_flight, waiting=waiting, dead=None if dead is None else sum(dead))
+
+    def check(self, route: Route) -> Sequence[Finding]:
+        source, dead = self._queues.find(route.source), self._queues.find(route.dead_letter)
+        return list(_checks.findings(source, dead, self.capabilities.longest_delay))
+
+    def close(self) -> None:
+        self._queues.close()
+
+    def _describe(self, destination: str, queue: Queue | None) -> str:
+        if queue is None:
+            return f"standard queue {_names.parse(destination, self._queues.prefix).name}, which does not exist yet"
+        return f"standard queue {queue.url}"
+
+    def _counts(self, destination: str) -> list[int] | None:
+        """Visible, hidden and delayed."""
+        try:
+            queue = self._queues.find(destination)
+        except Denied:
+            return None
+        if queue is None:
+            return [0, 0, 0]
+        names = [f"ApproximateNumberOfMessages{state}" for state in ("", "NotVisible", "Delayed")]
+        return [int(queue.attributes[name]) for name in names] if queue.attributes.keys() >= set(names) else None
+
+    def _send(self, destination: str, messages: Sequence[Outgoing], source: str | None) -> list[Exception | None]:
+        queue = self._queues.get(destination, source=source)
         results: list[Exception | None] = [None] * len(messages)
         batches: list[list[dict[str, Any]]] = []
         room = 0
         for index, message in enumerate(messages):
             try:
-                entry = _entry(message, name, largest) | {"Id": str(index)}
+                entry = _entry(message, queue.name, queue.largest) | {"Id": str(index)}
             except PublishError as error:
                 results[index] = error
                 continue
             size = size_of(entry)
             if not batches or size > room or len(batches[-1]) == BATCH:
                 batches.append([])
-                room = _LARGEST
+                room = LARGEST
             batches[-1].append(entry)
             room -= size
         for number, batch in enumerate(batches):
             try:
-                self._send_batch(name, batch, results)
+                try:
+                    _send_batch(queue, batch, results)
+                except NoQueue:
+                    queue = self._queues.attach(destination, source=source)
+                    _send_batch(queue, batch, results)
             except RedeliverError as error:
                 if number == 0 and not isinstance(error, NoReply):
                     raise
@@ -99,84 +171,16 @@ class SQSAdapter(Adapter):
                 break
         return results
 
-    def consume(self, route: Route, prefetch: int) -> Consumer:
-        url = self._queue(_names.queue_name(route.source)).url
-        return SQSConsumer(self._client, url, lease=self._lease, poll=self._poll)
 
-    def browse(self, route: Route) -> Browser:
-        return SQSBrowser(self._client, self._find(_names.queue_name(route.dead_letter)), lease=self._lease)
-
-    def dead_letter_name(self, source: str, subscription: str | None) -> str:
-        return _names.dead_letter_name(source)
-
-    def canonical_name(self, destination: str) -> str:
-        with contextlib.suppress(ConfigurationError):  # Another writer's letter may name anything as its source.
-            return _names.queue_name(destination)
-        return destination
-
-    def explain(self, route: Route) -> Mapping[str, str]:
-        source, dead_letter = _names.queue_name(route.source), _names.queue_name(route.dead_letter)
-        kept = int(self._settings_of(dead_letter).get("MessageRetentionPeriod", _LONGEST_RETENTION))
-        facts = {
-            "source": f"standard queue {source}, {self._client.where}",
-            "retries": f"DelaySeconds, rounded up, in hops of at most {self.capabilities.longest_delay:g} s",
-            "dead letters": f"standard queue {dead_letter}; SQS deletes each after {kept / 86400:.3g} days",
-            "after a crash": f"messages return within {self._lease} s (the visibility timeout, renewed while held)",
-        }
-        if policy := self._settings_of(source).get("RedrivePolicy"):
-            redrive = json.loads(policy)
-            facts["SQS's own redrive policy"] = (
-                f"moves a copy to {redrive.get('deadLetterTargetArn')} after {redrive.get('maxReceiveCount')} "
-                "receives, which only crashes and restarts add to"
-            )
-        return facts
-
-    def close(self) -> None:
-        self._client.close()
-
-    def _send_batch(self, name: str, batch: list[dict[str, Any]], results: list[Exception | None]) -> None:
-        def send() -> dict[str, Any]:
-            return self._client.call(
-                "send_message_batch", repeatable=False, QueueUrl=self._queue(name).url, Entries=batch
-            )
-
-        try:
-            reply = send()
-        except NoQueue:
-            self._attach(name)
-            reply = send()
-        confirmed = {success["Id"] for success in reply.get("Successful", ())}
-        failures = {failure["Id"]: failure for failure in reply.get("Failed", ())}
-        for entry in batch:
-            if entry["Id"] not in confirmed:
-                failure = failures.get(entry["Id"], {})
-                kind = PublishError if failure.get("SenderFault") else PublishUnknown
-                results[int(entry["Id"])] = kind(f"SQS did not take the message ({describe(failure)})")
-
-    def _queue(self, name: str) -> _Queue:
-        if name not in self._queues:
-            self._attach(name)
-        return self._queues[name]
-
-    def _attach(self, name: str) -> dict[str, str]:
-        """Find or make the queue, and return its attributes."""
-        url = self._find(name)
-        if url is None:
-            _log.info("creating the SQS queue %s", name)
-            retention = {"MessageRetentionPeriod": str(_LONGEST_RETENTION)}
-            url = self._client.call("create_queue", QueueName=name, Attributes=retention)["QueueUrl"]
-        attributes = self._client.attributes(url)
-        self._queues[name] = _Queue(url, min(int(attributes.get("MaximumMessageSize", _LARGEST)), _LARGEST))
-        return attributes
-
-    def _find(self, name: str) -> str | None:
-        with contextlib.suppress(NoQueue):
-            return str(self._client.call("get_queue_url", QueueName=name)["QueueUrl"])
-        return None
-
-    def _settings_of(self, name: str) -> dict[str, str]:
-        url = self._find(name)
-        return self._client.attributes(url) if url else {}
+def _send_batch(queue: Queue, batch: list[dict[str, Any]], results: list[Exception | None]) -> None:
+    reply = queue.client.call("send_message_batch", repeatable=False, QueueUrl=queue.url, Entries=batch)
+    confirmed = {success["Id"] for success in reply.get("Successful", ())}
+    failures = {failure["Id"]: failure for failure in reply.get("Failed", ())}
+    for entry in batch:
+        if entry["Id"] not in confirmed:
+            failure = failures.get(entry["Id"], {})
+            kind = PublishError if failure.get("SenderFault") else PublishUnknown
+            results[int(entry["Id"])] = kind(f"SQS did not take the message ({describe(failure)})")
 
 
 def _entry(message: Outgoing, queue: str, largest: int) -> dict[str, Any]:

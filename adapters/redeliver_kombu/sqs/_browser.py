@@ -6,13 +6,16 @@ import contextlib
 import math
 import sqlite3
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from redeliver import ConfigurationError
 from redeliver.adapter import Browser, Delivery, Header
-from redeliver_kombu.sqs._client import BATCH, LONGEST_VISIBILITY, Client, TooManyInFlight
+from redeliver_kombu._envelope import as_letter
+from redeliver_kombu.sqs._client import BATCH, TooManyInFlight
 from redeliver_kombu.sqs._messages import to_delivery
+from redeliver_kombu.sqs._queues import Queue
+from redeliver_kombu.sqs._settings import LONGEST_VISIBILITY
 
 _SECONDS_PER_LETTER = 0.02  # Several times what reading takes. Renewing instead would cost more than the pass itself.
 _SHORTEST_HIDING = 2
@@ -20,11 +23,11 @@ _NEWCOMERS = 30  # SQS has no order, so only a long run of new letters suggests 
 
 
 class SQSBrowser(Browser):
-    def __init__(self, client: Client, url: str | None, *, lease: int) -> None:
-        self._client = client
-        self._url = url or ""
-        self._ended = url is None
-        attributes = client.attributes(url) if url else {}
+    def __init__(self, queue: Queue | None, *, lease: int, canonical_name: Callable[[str], str]) -> None:
+        self._canonical_name = canonical_name
+        self._queue = queue
+        self._ended = False
+        attributes = queue.attributes if queue else {}
         if attributes.get("RedrivePolicy"):
             raise ConfigurationError(
                 "this dead-letter queue has a redrive policy of its own, and SQS counts each look as a delivery, so "
@@ -45,11 +48,11 @@ class SQSBrowser(Browser):
 
     def read(self, limit: int) -> Sequence[Delivery]:
         self._ids.clear()
-        while not self._ended:
+        while self._queue and not self._ended:
             try:
                 # Only a long poll asks all of SQS's servers, so only its silence means that nothing is left.
-                messages = self._client.receive(
-                    self._url, limit, wait=1, hide_for=min(self._hide_for, LONGEST_VISIBILITY)
+                messages = self._queue.client.receive(
+                    self._queue.url, limit, wait=1, hide_for=min(self._hide_for, LONGEST_VISIBILITY)
                 )
             except TooManyInFlight:
                 self.truncated = "SQS hides 120,000 messages at most; redrive or purge some to see the rest"
@@ -70,7 +73,7 @@ class SQSBrowser(Browser):
 
     def remove(self, letters: Sequence[Delivery]) -> None:
         handles = [letter.receipt.handle.receipt for letter in letters]
-        if refused := self._client.delete(self._url, handles):
+        if self._queue and (refused := self._queue.client.delete(self._queue.url, handles)):
             self.truncated = f"SQS did not delete some letters ({refused[0]}); list them again"
         else:
             self._seen.executemany("UPDATE seen SET handle = NULL WHERE id = ?", [(self._ids[h],) for h in handles])
@@ -81,8 +84,8 @@ class SQSBrowser(Browser):
         self._closed = self._ended = True
         with contextlib.closing(self._seen):
             rows = self._seen.execute("SELECT handle FROM seen WHERE handle IS NOT NULL")
-            while batch := rows.fetchmany(BATCH):
-                self._client.hide(self._url, [handle for (handle,) in batch], 0)
+            while self._queue and (batch := rows.fetchmany(BATCH)):
+                self._queue.client.hide(self._queue.url, [handle for (handle,) in batch], 0)
 
     def _is_new(self, message: dict[str, Any]) -> bool:
         row = (message["ReceiptHandle"], message["MessageId"])
@@ -96,9 +99,9 @@ class SQSBrowser(Browser):
         system = message.get("Attributes", {})
         self._count += 1
         self._newcomers = self._newcomers + 1 if int(system.get("SentTimestamp", 0)) > self._started else 0
-        letter = to_delivery(message)
+        letter = as_letter(to_delivery(message))
         if source := system.get("DeadLetterQueueSourceArn"):
-            letter.headers.setdefault(Header.SOURCE, source.rpartition(":")[2])
+            letter.headers.setdefault(Header.SOURCE, self._canonical_name(source))
         return letter
 
     def _note_what_was_missed(self) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ipaddress
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -13,10 +12,11 @@ from botocore.config import Config
 from botocore.parsers import ResponseParserError
 
 from redeliver import AuthenticationError, BrokerUnavailable, ConfigurationError, RedeliverError
-from redeliver_kombu._address import Address
+from redeliver_kombu.sqs._names import region_in
+from redeliver_kombu.sqs._settings import Key, Settings
 
 BATCH = 10  # The most that any request takes or gives.
-LONGEST_VISIBILITY = 12 * 3600
+LARGEST = 2**20  # Of one message, and of one batch.
 
 _DENIED = re.compile(r"AccessDenied|KmsAccess|KMS\.Access")
 _NOT_SIGNED_IN = re.compile(r"Token|Signature|UnrecognizedClient|InvalidSecurity|AuthFailure|InvalidAccessKey")
@@ -39,56 +39,68 @@ class Denied(AuthenticationError):
     """The credentials are good, but lack this permission."""
 
 
-def endpoint(address: Address) -> str | None:
-    """None stands for AWS's own, for the region."""
-    if not address.host:
-        return None
-    try:
-        local = ipaddress.ip_address(address.host).is_loopback
-    except ValueError:
-        local = address.host == "localhost"
-    scheme = "https" if address.flag("tls", not local) else "http"
-    host = f"[{address.host}]" if ":" in address.host else address.host
-    return f"{scheme}://{host}:{address.port}" if address.port else f"{scheme}://{host}"
+class Session:
+    """Makes clients, one thread at a time."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._endpoint_region = region_in(settings.endpoint or "")
+        try:
+            self._session = botocore.session.Session()
+            region = settings.region or self._endpoint_region or self._session.get_config_variable("region")
+        except exceptions.BotoCoreError as error:
+            raise ConfigurationError(f"can't set up an SQS client: {error}") from None
+        region = region or next((region_in(queue.url) for queue in settings.predefined.values()), None)
+        if not (region or settings.endpoint):
+            raise ConfigurationError('SQS needs a region: "sqs://?region=eu-west-1", or set AWS_DEFAULT_REGION')
+        self.region: str = region or "us-east-1"
+
+    def partition(self, region: str) -> str:
+        try:
+            return str(self._session.get_partition_for_region(region))
+        except exceptions.UnknownRegionError:
+            return "aws"
+
+    def client(self, region: str, key: Key) -> Client:
+        settings, tls = self._settings, self._settings.tls
+        if self._endpoint_region and region != self.region:
+            raise ConfigurationError(
+                f"this queue is in {region}, and the endpoint in the broker's URL serves {self._endpoint_region}; "
+                'leave the endpoint out, as in "sqs://?region=eu-west-1"'
+            )
+
+        def make(attempts: int, wait: float) -> Any:
+            return self._session.create_client(
+                "sqs",
+                region_name=region,
+                endpoint_url=settings.endpoint,
+                verify=tls.ca_file if tls.verify else False,
+                aws_access_key_id=key.id,
+                aws_secret_access_key=key.secret,
+                aws_session_token=key.token,
+                config=Config(
+                    connect_timeout=settings.timeout,
+                    read_timeout=settings.timeout + wait,
+                    retries={"mode": "standard", "total_max_attempts": attempts},
+                    max_pool_connections=128,
+                    client_cert=(tls.cert_file, tls.key_file) if tls.key_file else tls.cert_file,
+                ),
+            )
+
+        try:
+            # A repeated send is a duplicate, which is for the caller to decide on.
+            return Client(region, once=make(1, 0), patient=make(2, settings.poll))
+        except (exceptions.BotoCoreError, ValueError) as error:
+            raise ConfigurationError(f"can't set up an SQS client: {error}") from None
 
 
 class Client:
-    def __init__(self, address: Address, *, poll: int) -> None:
-        if address.path:
-            raise ConfigurationError('an SQS URL names no queue or account; write "sqs://?region=eu-west-1"')
-        if bool(address.user) != bool(address.password):
-            raise ConfigurationError('an SQS URL has both parts of a key or neither: "sqs://KEY_ID:SECRET@"')
-        timeout = address.seconds("timeout", 5, least=0.05, most=3600)
-        in_host = re.search(r"(?:^|\.)sqs(?:-fips)?\.([a-z0-9-]+)\.", address.host or "")
-        url = endpoint(address)
-        try:
-            session = botocore.session.Session()
-            region = address.text("region") or (in_host and in_host[1]) or session.get_config_variable("region")
-            if not (region or url):
-                raise ConfigurationError('SQS needs a region: "sqs://?region=eu-west-1", or set AWS_DEFAULT_REGION')
-
-            def client(attempts: int, wait: float) -> Any:
-                retries = {"mode": "standard", "total_max_attempts": attempts}
-                return session.create_client(
-                    "sqs",
-                    region_name=region or "us-east-1",
-                    endpoint_url=url,
-                    aws_access_key_id=address.user,
-                    aws_secret_access_key=address.password,
-                    aws_session_token=address.text("session_token"),
-                    config=Config(
-                        connect_timeout=timeout, read_timeout=timeout + wait, retries=retries, max_pool_connections=64
-                    ),
-                )
-
-            # A repeated send is a duplicate, which is for the caller to decide on.
-            self._once = client(1, 0)
-            self._patient = client(2, poll)
-        except ConfigurationError:
-            raise
-        except (exceptions.BotoCoreError, ValueError) as error:
-            raise ConfigurationError(f"can't set up an SQS client: {error}") from None
-        self.where = f"SQS at {self._once.meta.endpoint_url}"
+    def __init__(self, region: str, *, once: Any, patient: Any) -> None:
+        self._once = once
+        self._patient = patient
+        self.region = region
+        self.endpoint: str = once.meta.endpoint_url
+        self.where = f"SQS at {self.endpoint}"
 
     def call(self, action: str, *, repeatable: bool = True, **parameters: Any) -> dict[str, Any]:
         try:

@@ -4,21 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import random
 import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 
-from redeliver import RedeliverError
+from redeliver import BrokerUnavailable, RedeliverError
 from redeliver.adapter import Consumer, Delivery
-from redeliver_kombu.sqs._client import Client
+from redeliver_kombu.sqs._client import BATCH, Client, NoQueue
 from redeliver_kombu.sqs._messages import to_delivery
 
 _log = logging.getLogger("redeliver.sqs")
 
+_SHORTEST_PAUSE = 0.1
+_LONGEST_PAUSE = 5.0
+
 
 class SQSConsumer(Consumer):
-    """A long poll can't be interrupted, so it runs on a thread of its own while the engine goes on with acks."""
+    """A long poll can't be interrupted, so it runs on a thread of its own while the engine goes on with acks.
+
+    A receipt outlasts a throttled or failed request. Raising would give back messages whose handlers are running, so
+    while any are held, the consumer backs off instead.
+    """
 
     def __init__(self, client: Client, url: str, *, lease: int, poll: int) -> None:
         self.keep_alive_interval = min(1.0, lease / 6)
@@ -31,13 +39,16 @@ class SQSConsumer(Consumer):
         self._hidden_at: dict[str, float] = {}
         self._stirred = threading.Event()
         self._woken = False
+        self._failed_polls = 0
+        self._next_poll = 0.0
 
     def receive(self, limit: int, timeout: float) -> Sequence[Delivery]:
         deadline = time.monotonic() + timeout
         while True:
             self._stirred.clear()
             self._collect()
-            if not self._ready and self._poll is None:
+            pause = self._next_poll - time.monotonic()
+            if not self._ready and self._poll is None and pause <= 0:
                 self._poll = Future()
                 threading.Thread(
                     target=self._fetch, args=(self._poll, limit), name="redeliver-sqs", daemon=True
@@ -47,11 +58,11 @@ class SQSConsumer(Consumer):
                 self._woken = False
                 deliveries, self._ready = self._ready[:limit], self._ready[limit:]
                 return deliveries
-            self._stirred.wait(left)
+            self._stirred.wait(min(left, pause) if pause > 0 else left)
 
     def ack(self, deliveries: Sequence[Delivery]) -> None:
         handles = [delivery.receipt.handle.receipt for delivery in deliveries]
-        for reason in self._client.delete(self._url, handles):
+        for reason in self._delete(handles):
             _log.warning("SQS did not delete a message, so it may come again: %s", reason)
         self._forget(handles)
 
@@ -67,13 +78,7 @@ class SQSConsumer(Consumer):
 
     def keep_alive(self, held: Sequence[Delivery]) -> None:
         self._collect()
-        now = time.monotonic()
-        ageing = [handle for handle, since in self._hidden_at.items() if now - since >= self._lease / 3]
-        for reason in self._client.hide(self._url, ageing, self._lease):
-            _log.warning(
-                "SQS did not extend a message's lease (12 hours is its limit), so it may come again: %s", reason
-            )
-        self._hidden_at.update(dict.fromkeys(ageing, now))
+        self._renew()
 
     def close(self) -> None:
         # An abandoned poll would go on taking messages, and they would stay hidden for a whole lease.
@@ -82,6 +87,36 @@ class SQSConsumer(Consumer):
         handles, self._hidden_at, self._ready = list(self._hidden_at), {}, []
         with contextlib.suppress(RedeliverError):
             self._client.hide(self._url, handles, 0)
+
+    def _delete(self, handles: list[str]) -> list[str]:
+        deadline = time.monotonic() + self._lease / 3
+        failures = 0
+        while True:
+            try:
+                return self._client.delete(self._url, handles)
+            except BrokerUnavailable as error:
+                if isinstance(error, NoQueue) or time.monotonic() > deadline:
+                    raise
+            failures += 1
+            time.sleep(min(_pause(failures), self.keep_alive_interval))
+            self._renew()
+
+    def _renew(self) -> None:
+        now = time.monotonic()
+        ageing = [handle for handle, since in self._hidden_at.items() if now - since >= self._lease / 3]
+        for start in range(0, len(ageing), BATCH):
+            batch = ageing[start : start + BATCH]
+            try:
+                refused = self._client.hide(self._url, batch, self._lease)
+            except BrokerUnavailable as error:
+                if isinstance(error, NoQueue) or time.monotonic() - min(self._hidden_at.values()) >= self._lease:
+                    raise
+                return
+            for reason in refused:
+                _log.warning(
+                    "SQS did not extend a lease (12 hours is its limit), so a message may come again: %s", reason
+                )
+            self._hidden_at.update(dict.fromkeys(batch, now))
 
     def _fetch(self, poll: Future[tuple[float, list[Delivery]]], limit: int) -> None:
         started = time.monotonic()
@@ -95,10 +130,24 @@ class SQSConsumer(Consumer):
     def _collect(self, *, wait: bool = False) -> None:
         if self._poll is not None and (wait or self._poll.done()):
             poll, self._poll = self._poll, None
-            started, deliveries = poll.result()
+            try:
+                started, deliveries = poll.result()
+            except BrokerUnavailable as error:
+                if isinstance(error, NoQueue) or not self._hidden_at:
+                    raise
+                if not self._failed_polls:
+                    _log.warning("a poll failed; this worker keeps the messages that it has, and backs off: %s", error)
+                self._failed_polls += 1
+                self._next_poll = time.monotonic() + _pause(self._failed_polls)
+                return
+            self._failed_polls = 0
             self._ready += deliveries
             self._hidden_at.update((delivery.receipt.handle.receipt, started) for delivery in deliveries)
 
     def _forget(self, handles: list[str]) -> None:
         for handle in handles:
             self._hidden_at.pop(handle, None)
+
+
+def _pause(failures: int) -> float:
+    return min(_SHORTEST_PAUSE * 2.0 ** min(failures, 10), _LONGEST_PAUSE) * random.uniform(0.5, 1)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import binascii
 import contextlib
 import json
+import re
 from typing import Any, NamedTuple
 
 from redeliver.adapter import Delivery, Header, Outgoing
@@ -16,6 +17,7 @@ from redeliver_kombu._envelope import NotAnEnvelope, Receipt, unwrap, wrap
 
 _HEADERS = f"{Header.PREFIX}headers"
 _MOST_ATTRIBUTES = 10
+_NOT_XML = re.compile(r"[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 class Handle(NamedTuple):
@@ -56,6 +58,8 @@ def to_entry(message: Outgoing, queue: str) -> dict[str, Any]:
         return {"MessageBody": wrap(message, queue).decode()}
     handle: Handle = original.receipt.handle
     attributes = {name: value for name, value in handle.attributes.items() if not name.startswith(Header.PREFIX)}
+    if Header.EDITED_AT in message.headers:
+        attributes = {name: value for name, value in attributes.items() if message.headers.get(name) == _value(value)}
     entry: dict[str, Any] = {"MessageGroupId": handle.group} if handle.group else {}
     rest = {
         name: value
@@ -63,7 +67,7 @@ def to_entry(message: Outgoing, queue: str) -> dict[str, Any]:
         if name not in attributes or _value(attributes[name]) != value
     }
     fits = len(attributes) < _MOST_ATTRIBUTES and all(type(value) is str for value in rest.values())
-    if handle.plain and fits and message.body == handle.text:
+    if handle.plain and fits and not message.properties and (message.body == handle.text or _is_text(message.body)):
         entry["MessageBody"] = message.body.decode(errors="surrogatepass")
         own = {"DataType": "String", "StringValue": json.dumps(rest, separators=(",", ":"))}
         attributes = attributes | {_HEADERS: own}
@@ -85,6 +89,11 @@ def size_of(entry: dict[str, Any]) -> int:
     for name, attribute in entry.get("MessageAttributes", {}).items():
         parts += (name, *attribute.values())
     return sum(len(part.encode(errors="surrogatepass") if isinstance(part, str) else part) for part in parts)
+
+
+def _is_text(body: bytes) -> bool:
+    """Whether SQS takes these bytes as they are."""
+    return bool(body) and not _NOT_XML.search(body.decode(errors="surrogateescape"))
 
 
 def _from_envelope(text: bytes, receipt: Receipt, redeliveries: int) -> Delivery | None:
