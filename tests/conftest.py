@@ -21,6 +21,20 @@ settings.load_profile("redeliver")
 # A product's tests run one after another in one process. The longest start first, so that all end together.
 SLOWEST_FIRST = ("kafka", "pulsar", "activemq", "artemis", "rabbitmq", "sqs", "redis")
 
+# These count as marked `slow`: they build wheels, start many processes or handle very many messages.
+SLOW = (
+    "tests/cli/test_demo_and_doctor.py",
+    "tests/cli/test_installed.py",
+    "tests/cli/test_run.py",
+    "tests/contracts/test_from_another_repository.py",
+    "tests/contracts/test_suite_bites.py",
+    "tests/docs/test_commands.py::test_the_on_call",
+    "tests/docs/test_commands.py::test_the_quick_start",
+    "tests/sqlite/test_contract.py",
+    "tests/sqlite/test_queues.py::test_100_000",
+    "tests/testbed/test_fixtures.py",
+)
+
 _OF_A_CLUSTER = ("nodes", "helpers", "members", "leader", "node_of", "recover")
 
 _servers = {}
@@ -77,6 +91,9 @@ def _product_of(name):
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.nodeid.startswith(SLOW):
+            item.add_marker(pytest.mark.slow)
     unwanted = set() if config.getoption("--everywhere") else {"everywhere"}
     if config.getoption("--quick"):
         unwanted |= {"broker", "slow"}
