@@ -1,29 +1,53 @@
-"""One source's dead letters: list, redrive and purge, a batch at a time."""
+"""One source's dead letters: list, redrive, save, purge and restore, a batch at a time."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from redeliver import _fields, _wire
+import attrs
+
+from redeliver import _fields, _letter_copies, _wire
 from redeliver._durations import show
-from redeliver._errors import ConfigurationError
+from redeliver._errors import AuthenticationError, ConfigurationError, MessageTooLarge, RedeliverError
+from redeliver._letter_file import FilePath, LetterWriter, Saved, read_letters
 from redeliver._listener import check_callable
 from redeliver._policy import DEFAULT_SUBSCRIPTION
-from redeliver._records import DeadLetter
-from redeliver.adapter import Browser, Delivery, Header, Route
+from redeliver._records import DeadLetter, Message
+from redeliver.adapter import Adapter, Browser, Delivery, Header, Outgoing, Route
 
 if TYPE_CHECKING:
     from redeliver._broker import Broker
 
 log = logging.getLogger("redeliver")
 
-_BATCH = 200
+_BATCH, _BATCH_BYTES = 200, 8 * 2**20
 _Chosen = Sequence[tuple[Delivery, DeadLetter]]
+_Results = Sequence[Exception | None]
+
+
+def _check_function(_: object, field: attrs.Attribute[object], function: object) -> None:
+    if function is not None:
+        check_callable(field.name, function, plain=True)
+
+
+@attrs.frozen
+class _Request:
+    """The arguments that all passes take."""
+
+    where: Callable[[DeadLetter], object] | None = attrs.field(validator=_check_function)
+    limit: int | None
+    include_foreign: bool
+    on_progress: Callable[[int], object] | None = attrs.field(validator=_check_function)
+
+    def __attrs_post_init__(self) -> None:
+        if self.limit is not None:
+            _fields.count("limit", self.limit, least=0)
 
 
 class DeadLetters:
@@ -31,10 +55,9 @@ class DeadLetters:
 
     def __init__(self, broker: Broker, route: Route) -> None:
         self._broker = broker
-        self._adapter = broker._adapter
         self._route = route
         self.truncated: str | None = None
-        """Why the broker may have ended the latest pass before the last letter, or `None`."""
+        """Why the latest pass is known to have missed letters, or `None`."""
 
     def __repr__(self) -> str:
         return f"<DeadLetters of {self._route.source!r} in {self._route.dead_letter!r}>"
@@ -43,6 +66,14 @@ class DeadLetters:
         with self._browse() as browser:
             while batch := browser.read(_BATCH):
                 yield from (letter for _, letter in self._own(batch, include_foreign=True))
+            self.truncated = browser.truncated
+
+    def exists(self) -> bool | None:
+        """Whether the broker has this source or its dead letters, or `None` if it can't say. It makes nothing."""
+        try:
+            return self._adapter.exists(self._route)
+        except AuthenticationError:  # A user may be allowed to read the letters, and not to look around.
+            return None
 
     def redrive(
         self,
@@ -52,31 +83,49 @@ class DeadLetters:
         include_foreign: bool = False,
         rate: float | None = None,
         on_progress: Callable[[int], object] | None = None,
+        edit: Callable[[DeadLetter], Message] | None = None,
+        to: str | None = None,
     ) -> int:
         """Return letters to the subscription that failed them, with a fresh budget, and count them.
 
-        Each is removed only after its copy is confirmed. `rate` is the most a second.
-        `on_progress` gets the count of each batch.
+        Each is removed only after its copy is confirmed. `rate` is the most a second. `on_progress` gets the count of
+        each batch. `edit` gives the message to send in a letter's place, under the letter's id. `to` is another
+        source, all of whose subscriptions get the messages.
         """
+        request = _Request(where, limit, include_foreign, on_progress)
         if rate is not None and (isinstance(rate, bool) or not isinstance(rate, int | float) or not rate > 0):
             raise ConfigurationError(f"rate must be a number of messages a second above zero, not {show(rate)}")
+        if edit is not None:
+            check_callable("edit", edit, plain=True)
+        adapter, other = self._adapter, None if to is None else self._other_source(to)
         redrive_id = _wire.new_id()
         next_at: float | None = None
 
-        def send(chosen: _Chosen) -> Sequence[Exception | None]:
-            nonlocal next_at
-            if next_at is None:
-                self._adapter.declare(self._route)
+        def copy_of(delivery: Delivery, letter: DeadLetter) -> Outgoing:
+            if edit is None:
+                copy = _letter_copies.redriven(delivery, letter)
             else:
+                now = self._broker._clock.time()
+                copy = _letter_copies.edited(delivery, letter, edit(letter), adapter.capabilities, now)
+            copy.headers[Header.REDRIVE] = redrive_id
+            return copy
+
+        def send(chosen: _Chosen) -> _Results:
+            nonlocal next_at
+            copies = list(itertools.starmap(copy_of, chosen))
+            if next_at is not None:
                 time.sleep(max(next_at - time.monotonic(), 0))
+            elif other is None or not self._has_readers(other):
+                adapter.declare(other or self._route)
             next_at = time.monotonic() + len(chosen) / (rate or math.inf)
-            copies = [_wire.copy_of(delivery, letter.message) for delivery, letter in chosen]
-            for copy in copies:
-                copy.headers[Header.REDRIVE] = redrive_id
-            return self._adapter.send_retries(self._route, copies)
+            return adapter.send_retries(self._route, copies) if other is None else adapter.send(other.source, copies)
+
+        def is_new(delivery: Delivery) -> bool:
+            """One that this very redrive sent back has failed again. Taking it would never end."""
+            return delivery.headers.get(Header.REDRIVE) != redrive_id
 
         size = _BATCH if rate is None else max(1, int(min(_BATCH, rate / 10)))
-        return self._remove(where, limit, include_foreign, on_progress, send, size, redrive_id)
+        return self._take(request, send, "redriven", size=size, admit=is_new)
 
     def purge(
         self,
@@ -85,48 +134,146 @@ class DeadLetters:
         limit: int | None = None,
         include_foreign: bool = False,
         on_progress: Callable[[int], object] | None = None,
+        save: FilePath | None = None,
     ) -> int:
-        """Delete letters for good, and count them."""
-        return self._remove(where, limit, include_foreign, on_progress, lambda chosen: [None] * len(chosen), _BATCH)
+        """Delete letters for good, and count them. With `save`, each is first written and synced to that new file."""
+        request = _Request(where, limit, include_foreign, on_progress)
+        if save is None:
+            return self._take(request, lambda chosen: [None] * len(chosen), "deleted")
+        return self._save(request, save, remove=True)
 
-    def _remove(
+    def save(
         self,
-        where: Callable[[DeadLetter], object] | None,
-        limit: int | None,
-        include_foreign: bool,
-        on_progress: Callable[[int], object] | None,
-        first: Callable[[_Chosen], Sequence[Exception | None]],
-        size: int,
-        redrive_id: str | None = None,
+        file: FilePath,
+        *,
+        where: Callable[[DeadLetter], object] | None = None,
+        limit: int | None = None,
+        include_foreign: bool = False,
+        on_progress: Callable[[int], object] | None = None,
     ) -> int:
-        for name, function in (("where", where), ("on_progress", on_progress)):
-            if function is not None:
-                check_callable(name, function, plain=True)
-        most = math.inf if limit is None else _fields.count("limit", limit, least=0)
+        """Write letters to a new file that `restore` reads, and count them. They stay on the broker too."""
+        return self._save(_Request(where, limit, include_foreign, on_progress), file, remove=False)
+
+    def restore(self, file: FilePath, *, on_progress: Callable[[int], object] | None = None) -> int:
+        """Make dead letters of this source from a saved file, and count them. A damaged file adds none."""
+        if on_progress is not None:
+            check_callable("on_progress", on_progress, plain=True)
+        adapter, count = self._adapter, 0
+        if sum(len(batch) for batch in self._batches_in(file)):
+            adapter.declare(self._route)
+        for batch in self._batches_in(file):
+            results = adapter.send_dead_letters(self._route, batch)
+            done = sum(error is None for error in results)
+            count += done
+            if done and on_progress is not None:
+                on_progress(done)
+            for error in filter(None, results):
+                error.add_note(f"{count:,} dead letters were restored before this; the file is unchanged")
+                raise error
+        return count
+
+    @property
+    def _adapter(self) -> Adapter:
+        self._broker._check_open()
+        return self._broker._adapter
+
+    def _batches_in(self, file: FilePath) -> Iterator[list[Outgoing]]:
+        capabilities = self._adapter.capabilities
+        batch: list[Outgoing] = []
+        size = 0
+        for place, saved in read_letters(file):
+            try:
+                batch.append(_letter_copies.restored(saved, self._route, capabilities))
+            except MessageTooLarge as error:
+                raise MessageTooLarge(f"{place}: {error}") from None
+            size += len(saved.letter.message.body)
+            if len(batch) >= _BATCH or size >= _BATCH_BYTES:
+                yield batch
+                batch, size = [], 0
+        if batch:
+            yield batch
+
+    def _other_source(self, name: str) -> Route | None:
+        """The route to declare for `to`, or `None` if that is this very source."""
+        route = self._broker._route(name, None, None, None)
+        canonical = self._adapter.canonical_name
+        if canonical(name) == canonical(self._route.dead_letter):
+            raise ConfigurationError(f"to is {name!r}, where the letters are now; name a source that workers read")
+        return None if self._is_source(name) else route
+
+    def _has_readers(self, route: Route) -> bool:
+        """A topic with no subscription drops what it gets. One that has some must not be given an idle one."""
+        adapter = self._adapter
+        name = adapter.canonical_name(route.source)
+        return any(adapter.canonical_name(source) == name for source, _ in adapter.sources() or ())
+
+    def _save(self, request: _Request, path: FilePath, *, remove: bool) -> int:
+        unreadable: list[str] = []
+
+        def write(chosen: _Chosen) -> _Results:
+            writer.add([Saved(letter, _letter_copies.adapter_headers(found.headers)) for found, letter in chosen])
+            return [None] * len(chosen)
+
+        def is_whole(delivery: Delivery) -> bool:
+            """A body that the adapter can't read would be missing from the file."""
+            if remove and delivery.unreadable is not None:
+                if request.where is None or request.where(_letter_copies.read(delivery)):
+                    unreadable[:] = [delivery.unreadable]
+                return False
+            return True
+
+        with contextlib.closing(LetterWriter(path)) as writer:
+            count = self._take(request, write, "saved", admit=is_whole, remove=remove)
+        if unreadable and count != request.limit:
+            raise RedeliverError(
+                f"some letters can't be saved whole, so they were not deleted ({unreadable[0]}); "
+                "purge them without saving, or use the broker's own tools"
+            )
+        return count
+
+    def _take(
+        self,
+        request: _Request,
+        act: Callable[[_Chosen], _Results],
+        verb: str,
+        *,
+        size: int = _BATCH,
+        admit: Callable[[Delivery], bool] = lambda delivery: True,
+        remove: bool = True,
+    ) -> int:
+        """Act on each batch of chosen letters, and only then remove those for which that worked."""
+        where, most = request.where, math.inf if request.limit is None else request.limit
         count = 0
         with self._browse() as browser:
             while count < most and (batch := browser.read(size)):
                 chosen: list[tuple[Delivery, DeadLetter]] = []
-                for delivery, letter in self._own(batch, include_foreign=include_foreign):
-                    # One that this very redrive sent back has failed again. Taking it would never end.
-                    again = redrive_id is not None and delivery.headers.get(Header.REDRIVE) == redrive_id
-                    if count + len(chosen) < most and not again and (where is None or where(letter)):
+                for delivery, letter in self._own(batch, include_foreign=request.include_foreign):
+                    if count + len(chosen) < most and admit(delivery) and (where is None or where(letter)):
                         chosen.append((delivery, letter))
-                results = first(chosen) if chosen else []
+                results = act(chosen) if chosen else []
                 if done := [pair[0] for pair, error in zip(chosen, results, strict=True) if error is None]:
-                    browser.remove(done)
-                    count += len(done)
-                    if on_progress is not None:
-                        on_progress(len(done))
+                    taken = self._remove(browser, done) if remove else len(done)
+                    count += taken
+                    if taken and request.on_progress is not None:
+                        request.on_progress(taken)
                 for error in filter(None, results):
-                    error.add_note(f"{count:,} dead letters were redriven before this; the others stay where they are")
+                    error.add_note(f"{count:,} dead letters were {verb} before this; the others stay where they are")
                     raise error
+            if count < most:  # A pass that reached its limit has missed nothing that was asked for.
+                self.truncated = browser.truncated
         return count
+
+    def _remove(self, browser: Browser, letters: Sequence[Delivery]) -> int:
+        before = browser.truncated
+        taken = browser.remove(letters)
+        if browser.truncated != before:  # The broker kept some.
+            self.truncated = browser.truncated
+        return taken if type(taken) is int else len(letters)
 
     def _own(self, batch: Sequence[Delivery], *, include_foreign: bool) -> Iterator[tuple[Delivery, DeadLetter]]:
         route = self._route
         for delivery in batch:
-            letter = _wire.read_dead_letter(delivery)
+            letter = _letter_copies.read(delivery)
             source, subscription = letter.message.source, letter.message.subscription
             if source is None:
                 own = include_foreign
@@ -137,17 +284,19 @@ class DeadLetters:
                 yield delivery, letter
 
     def _is_source(self, name: str) -> bool:
+        adapter = self._adapter
         try:
-            return self._adapter.canonical_name(name) == self._adapter.canonical_name(self._route.source)
+            return adapter.canonical_name(name) == adapter.canonical_name(self._route.source)
         except ConfigurationError:  # A garbled name is not ours.
             return False
 
     @contextlib.contextmanager
     def _browse(self) -> Iterator[Browser]:
-        self._broker._check_open()
         self.truncated = None
         with contextlib.closing(self._adapter.browse(self._route)) as browser:
             yield browser
-        self.truncated = browser.truncated
+            before = browser.truncated
+        if browser.truncated != before:  # Closing finishes the removals, and may find that some failed.
+            self.truncated = browser.truncated
         if self.truncated is not None:
             log.warning("some dead letters of %s may not have been read: %s", self._route.source, self.truncated)

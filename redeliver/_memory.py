@@ -5,14 +5,18 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
+import os
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from redeliver._clock import Clock
 from redeliver._errors import ConfigurationError
-from redeliver.adapter import Adapter, Browser, Capabilities, Consumer, Delivery, Outgoing, Route
+from redeliver._policy import DEFAULT_SUBSCRIPTION
+from redeliver.adapter import Adapter, Browser, Capabilities, Consumer, Delivery, Header, Outgoing, Route, Stats
+
+_PROPERTIES = frozenset({"correlation_id", "reply_to", "type", "priority", "timestamp"})
 
 
 class _Stored(NamedTuple):
@@ -22,6 +26,15 @@ class _Stored(NamedTuple):
     due: float
     published: bool
     """A retry is not: it belongs to one subscription."""
+
+    properties: Mapping[str, Any] | None
+
+
+class _Letter(NamedTuple):
+    """The receipt of a dead letter that is being looked at."""
+
+    queue: _Queue
+    serial: int
 
 
 class _Queue:
@@ -44,10 +57,26 @@ class _Queue:
 class _Store:
     def __init__(self) -> None:
         self.changed = threading.Condition()
+        self.pid = os.getpid()
         self.serials = itertools.count()
         self.sources: dict[str, dict[str | None, _Queue]] = {}
         self.unclaimed: dict[str, _Queue] = {}
         """What was sent to a destination before anyone declared it."""
+
+        self.dead_letter_names: set[str] = set()
+
+    def adopt(self) -> None:
+        """Make a forked copy this process's own. The parent's threads are gone, and one may have held the lock."""
+        if self.pid != os.getpid():
+            self.changed, self.pid = threading.Condition(), os.getpid()
+            for queue in (queue for queues in self.sources.values() for queue in queues.values()):
+                queue.consumers = []
+
+    def find(self, destination: str, subscription: str | None) -> _Queue | None:
+        """The queue, if there is one. It makes nothing."""
+        if destination in self.sources:
+            return self.sources[destination].get(subscription)
+        return self.unclaimed.get(destination) if subscription is None else None
 
     def queues(self, destination: str) -> list[_Queue]:
         if destination in self.sources:
@@ -72,7 +101,9 @@ _named: dict[str, _Store] = {}
 class MemoryAdapter(Adapter):
     """`memory://` is private to its connection. All connections to one `memory://name` in a process share a broker."""
 
-    capabilities = Capabilities(subscriptions=True, ordering=True, durable=False, max_message_size=256 * 2**20)
+    capabilities = Capabilities(
+        subscriptions=True, ordering=True, durable=False, properties=_PROPERTIES, max_message_size=256 * 2**20
+    )
 
     def __init__(self, url: str, *, clock: Clock | None = None, **settings: Any) -> None:
         if settings or not isinstance(clock, Clock | None):
@@ -80,10 +111,17 @@ class MemoryAdapter(Adapter):
             raise ConfigurationError(f"memory:// takes only clock=redeliver.testing.VirtualClock(), not {wrong}")
         name = url.partition("://")[2].strip("/")
         self._store = _named.setdefault(name, _Store()) if name else _Store()
+        self._store.adopt()
         self._clock = clock or Clock()
 
+    def usable_after_fork(self) -> bool:
+        self._store.adopt()
+        return True
+
     def declare(self, route: Route) -> None:
-        self._store.declare(route.source, route.subscription)
+        with self._store.changed:
+            self._store.declare(route.source, route.subscription)
+            self._store.dead_letter_names.add(route.dead_letter)
 
     def send(self, destination: str, messages: Sequence[Outgoing]) -> Sequence[Exception | None]:
         with self._store.changed:
@@ -94,14 +132,24 @@ class MemoryAdapter(Adapter):
             return self._put([self._store.declare(route.source, route.subscription)], copies, published=False)
 
     def send_dead_letters(self, route: Route, copies: Sequence[Outgoing]) -> Sequence[Exception | None]:
-        self._store.declare(route.dead_letter, None)
+        with self._store.changed:
+            self._store.dead_letter_names.add(route.dead_letter)
+            if route.dead_letter in self._store.sources:  # A worker reads them too, so ours need a queue to stay in.
+                self._store.declare(route.dead_letter, None)
         return self.send(route.dead_letter, copies)
 
     def _put(self, queues: list[_Queue], messages: Sequence[Outgoing], *, published: bool) -> list[None]:
         now = self._clock.monotonic()
         for message in messages:
             due = now + message.delay if message.delay else 0.0
-            item = _Stored(next(self._store.serials), message.body, dict(message.headers), due, published)
+            properties = message.properties
+            if (original := message.original) is not None:
+                # A letter leaves as its copy arrives, so two redrives at once deliver it once.
+                if isinstance(letter := original.receipt, _Letter) and not letter.queue.stored.pop(letter.serial, None):
+                    continue
+                if original.properties:
+                    properties = {**original.properties, **(properties or {})}
+            item = _Stored(next(self._store.serials), message.body, dict(message.headers), due, published, properties)
             for queue in queues:
                 queue.add(item)
         self._store.changed.notify_all()
@@ -112,7 +160,29 @@ class MemoryAdapter(Adapter):
         return _MemoryConsumer(self._store.changed, queue, self._clock, ordered=route.ordered)
 
     def browse(self, route: Route) -> Browser:
-        return _MemoryBrowser(self._store.changed, self._store.declare(route.dead_letter, None))
+        return _MemoryBrowser(self._store.changed, self._store.find(route.dead_letter, None) or _Queue())
+
+    def exists(self, route: Route) -> bool:
+        find = self._store.find
+        return bool(find(route.source, route.subscription) or find(route.dead_letter, None))
+
+    def sources(self) -> Sequence[tuple[str, str | None]]:
+        store = self._store
+        with store.changed:
+            declared = [(source, subscription) for source, queues in store.sources.items() for subscription in queues]
+            return declared + [(name, None) for name in store.unclaimed if name not in store.dead_letter_names]
+
+    def stats(self, route: Route) -> Stats:
+        with self._store.changed:
+            if not self.exists(route):
+                return Stats()
+            queue = self._store.find(route.source, route.subscription) or _Queue()
+            letters = self._store.find(route.dead_letter, None) or _Queue()
+            now = self._clock.monotonic()
+            in_flight = sum(len(consumer.held) for consumer in queue.consumers)
+            waiting = sum(due > now for due, _, _ in queue.delayed)
+            dead = sum(_belongs_to(route, item.headers) for item in letters.stored.values())
+            return Stats(ready=len(queue.stored) - in_flight - waiting, in_flight=in_flight, waiting=waiting, dead=dead)
 
     def next_due(self, route: Route) -> float:
         """For the virtual clock: when the route's next delayed message is due."""
@@ -120,12 +190,18 @@ class MemoryAdapter(Adapter):
         return delayed[0][0] if delayed else math.inf
 
 
+def _belongs_to(route: Route, headers: Mapping[str, Any]) -> bool:
+    """Sources may share a dead-letter destination. A letter that names none is listed for each."""
+    owner = headers.get(Header.SOURCE), headers.get(Header.SUBSCRIPTION) or DEFAULT_SUBSCRIPTION
+    return not owner[0] or owner == (route.source, route.subscription or DEFAULT_SUBSCRIPTION)
+
+
 class _MemoryConsumer(Consumer):
     keep_alive_interval = 60.0
 
     def __init__(self, changed: threading.Condition, queue: _Queue, clock: Clock, *, ordered: bool) -> None:
         self._changed, self._queue, self._clock, self._ordered = changed, queue, clock, ordered
-        self._held: dict[int, _Stored] = {}
+        self.held: dict[int, _Stored] = {}
         self._woken = False
         with changed:
             queue.consumers.append(self)
@@ -140,7 +216,7 @@ class _MemoryConsumer(Consumer):
                 self._changed.wait(timeout)
                 items = self._take(limit)
             self._woken = False
-        return [Delivery(item.body, item.headers, item.serial) for item in items]
+        return [Delivery(item.body, item.headers, item.serial, properties=item.properties) for item in items]
 
     def _is_active(self) -> bool:
         """Order needs a single active consumer; the others stand by."""
@@ -152,7 +228,7 @@ class _MemoryConsumer(Consumer):
             now = self._clock.monotonic()
             while queue.delayed and queue.delayed[0][0] <= now:
                 queue.ready.append(heapq.heappop(queue.delayed)[2])
-            ready, stored, held = queue.ready, queue.stored, self._held
+            ready, stored, held = queue.ready, queue.stored, self.held
             for _ in range(limit):
                 while ready and ready[0][0] not in stored:
                     ready.popleft()
@@ -165,7 +241,7 @@ class _MemoryConsumer(Consumer):
 
     def ack(self, deliveries: Sequence[Delivery]) -> None:
         with self._changed:
-            held, stored = self._held, self._queue.stored
+            held, stored = self.held, self._queue.stored
             for delivery in deliveries:
                 if held.pop(delivery.receipt, None):
                     stored.pop(delivery.receipt, None)
@@ -175,7 +251,7 @@ class _MemoryConsumer(Consumer):
 
     def _give_back(self, serials: list[int]) -> None:
         with self._changed:
-            self._queue.ready.extendleft(self._held.pop(serial) for serial in reversed(serials) if serial in self._held)
+            self._queue.ready.extendleft(self.held.pop(serial) for serial in reversed(serials) if serial in self.held)
             self._changed.notify_all()
 
     def wake(self) -> bool:
@@ -186,7 +262,7 @@ class _MemoryConsumer(Consumer):
 
     def close(self) -> None:
         with self._changed:
-            self._give_back(list(self._held))
+            self._give_back(list(self.held))
             if self in self._queue.consumers:
                 self._queue.consumers.remove(self)
 
@@ -199,12 +275,15 @@ class _MemoryBrowser(Browser):
 
     def read(self, limit: int) -> Sequence[Delivery]:
         present = (item for item in self._rest if item.serial in self._queue.stored)
-        return [Delivery(item.body, item.headers, item.serial) for item in itertools.islice(present, limit)]
+        return [
+            Delivery(item.body, item.headers, _Letter(self._queue, item.serial), properties=item.properties)
+            for item in itertools.islice(present, limit)
+        ]
 
     def remove(self, letters: Sequence[Delivery]) -> None:
         with self._changed:
             for letter in letters:
-                self._queue.stored.pop(letter.receipt, None)
+                self._queue.stored.pop(letter.receipt.serial, None)
 
     def close(self) -> None:
         with self._changed:

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from redeliver._cli import demo, dlq, doctor, explain, export, run, send
+from redeliver._cli import demo, dlq, doctor, explain, export, run, send, status
 from redeliver._cli._output import ClosedPipe, warn, write
 from redeliver._cli._text import SafeFormatter, explain_error
 
@@ -22,7 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (demo.demo, run.run, send.send, explain.explain, export.export, doctor.doctor):
+for _command in (demo.demo, run.run, status.status, send.send, explain.explain, export.export, doctor.doctor):
     app.command()(_command)
 app.add_typer(dlq.app, name="dlq")
 
@@ -51,7 +51,7 @@ def execute() -> int:
     _show_warnings()
     try:
         try:
-            status = typer.main.get_command(app).main(prog_name="redeliver", standalone_mode=False)
+            code = typer.main.get_command(app).main(prog_name="redeliver", standalone_mode=False)
         finally:
             write("", flush=True)
     except ClosedPipe:
@@ -61,7 +61,7 @@ def execute() -> int:
         return _INTERRUPTED
     except Exception as error:
         return _report(error)
-    return status if isinstance(status, int) else 0
+    return code if isinstance(code, int) else 0
 
 
 def _report(error: Exception) -> int:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Any
 
 import attrs
 
 import redeliver
 from redeliver._cli._scratch import Scratch
+from redeliver._cli._sources import Source, is_unknown
 from redeliver._cli._text import conceal, explain_error
-from redeliver.adapter import Adapter, Route
+from redeliver.adapter import Adapter, Finding, Route
 
 _DELAY = 2.0  # On top of how early the adapter says that its broker may be.
 _CLOCK_SLACK = 0.25
@@ -21,14 +22,6 @@ _LATE = 5.0
 _POLICY = redeliver.RedeliveryPolicy(initial_delay=1, max_attempts=2)
 _BODY = b"redeliver doctor \x00\xff"
 _ERROR = "a failure on purpose"
-
-
-@attrs.frozen
-class Finding:
-    check: str
-    status: Literal["ok", "warning", "failed"]
-    detail: str
-    cure: str | None = None
 
 
 class _Failed(redeliver.RedeliverError):
@@ -49,6 +42,27 @@ class _Warnings(logging.Handler):
             self.texts[conceal(record.getMessage())] = None
 
 
+def _ask_adapter(broker: redeliver.Broker, route: Route) -> Sequence[Finding]:
+    try:
+        return broker._adapter.check(route)
+    except redeliver.RedeliverError as error:
+        return [Finding("settings", "warning", f"they could not be read: {explain_error(error)}")]
+
+
+def _examine(broker: redeliver.Broker, source: Source) -> list[Finding]:
+    """One of an app's real sources, on which nothing may be sent or made."""
+    try:
+        broker.explain(source.source, **source.keywords)
+        if is_unknown(broker, source):
+            found = [Finding("source", "warning", "the broker does not have it yet", "start its worker once")]
+        else:
+            found = [Finding("source", "ok", "the broker takes its name, policy and options")]
+        found += _ask_adapter(broker, broker._route(source.source, source.subscription, source.policy, source.options))
+    except (redeliver.ConfigurationError, redeliver.AuthenticationError) as error:
+        found = [Finding("source", "failed", explain_error(error))]
+    return [attrs.evolve(finding, detail=f"{source}: {finding.detail}") for finding in found]
+
+
 @attrs.define(kw_only=True)
 class Examination:
     url: str = attrs.field(repr=False)
@@ -57,7 +71,10 @@ class Examination:
     policy: redeliver.RedeliveryPolicy | None
     options: Any
     patience: float
+    app: Sequence[Source] = ()
     _current: str = attrs.field(default="connect", init=False)
+    _settings: list[Finding] = attrs.field(factory=list, init=False)
+    """What the adapter finds. It is reported last, also after a failure, which it may explain."""
 
     def run(self, report: Callable[[Finding], None]) -> None:
         logger, warnings = logging.getLogger("redeliver"), _Warnings()
@@ -69,6 +86,8 @@ class Examination:
             report(Finding(self._current, "failed", conceal(explain_error(error)), self._cure(error)))
         finally:
             logger.handlers = handlers
+        for finding in self._settings:
+            report(attrs.evolve(finding, detail=conceal(finding.detail), cure=finding.cure and conceal(finding.cure)))
         for text in warnings.texts:
             report(Finding("settings", "warning", text))
 
@@ -91,8 +110,13 @@ class Examination:
         began = time.monotonic()
         with redeliver.connect(self.url) as broker:
             yield Finding("connect", "ok", f"{broker.url} answered in {time.monotonic() - began:.2f}s")
+            self._current = "settings"
+            for source in self.app:
+                self._settings += _examine(broker, source)
             self._current = "declare"
             route = self._declare(broker)
+            if not self.app:
+                self._settings += _ask_adapter(broker, attrs.evolve(route, policy=self._users_policy(route)))
             accepted = "" if self.policy is None else ", and the broker can honour the policy"
             yield Finding("declare", "ok", f"{self.source} and its destinations exist{accepted}")
             scratch = Scratch(
@@ -125,6 +149,10 @@ class Examination:
             route = attrs.evolve(route, policy=attrs.evolve(_POLICY, dead_letter=target))
             broker._adapter.declare(route)
         return route
+
+    def _users_policy(self, route: Route) -> redeliver.RedeliveryPolicy:
+        """Its delays decide, for one, how long the broker must keep a message."""
+        return attrs.evolve(self.policy or redeliver.RedeliveryPolicy(), dead_letter=route.policy.dead_letter)
 
     def _delays(self, scratch: Scratch, adapter: Adapter, route: Route) -> Finding:
         """Time a delayed message below the worker, which would hide an early one by waiting."""

@@ -1,15 +1,11 @@
-"""Dead letters as the `dlq` commands choose and print them."""
+"""Dead letters as the `dlq` commands print them."""
 
 from __future__ import annotations
 
-import base64
 import shutil
 import sys
-from collections.abc import Iterable, Sequence
-from datetime import datetime
-from typing import Any
+from collections.abc import Iterable
 
-import attrs
 from rich.cells import cell_len, set_cell_size
 
 from redeliver import DeadLetter
@@ -20,62 +16,8 @@ _PREVIEW = 200
 _SHOWN = 64 * 2**10
 
 
-@attrs.frozen(kw_only=True)
-class Filter:
-    """All that is set must hold. A letter whose time is unknown matches no age."""
-
-    ids: frozenset[str] = frozenset()
-    error_types: Sequence[str] = ()
-    before: datetime | None = None
-    after: datetime | None = None
-    newest: datetime | None = attrs.field(default=None, eq=False)
-    """Keeps out letters that came after a count, but not those whose time is unknown."""
-
-    def __call__(self, letter: DeadLetter) -> bool:
-        if self.ids and letter.message.id not in self.ids:
-            return False
-        name = f".{letter.error_type}" if letter.error_type else ""
-        if self.error_types and not any(name.endswith(f".{wanted}") for wanted in self.error_types):
-            return False
-        if letter.failed_at is None:
-            return self.before is None and self.after is None
-        if self.newest is not None and letter.failed_at > self.newest:
-            return False
-        return (self.before is None or letter.failed_at <= self.before) and (
-            self.after is None or letter.failed_at >= self.after
-        )
-
-
 def is_foreign(letter: DeadLetter) -> bool:
     return letter.message.source is None
-
-
-def as_record(letter: DeadLetter, *, traceback: bool) -> dict[str, Any]:
-    message = letter.message
-    try:
-        body, encoding = message.body.decode(), "utf-8"
-    except UnicodeDecodeError:
-        body, encoding = base64.b64encode(message.body).decode(), "base64"
-    return {
-        "id": message.id,
-        "source": message.source,
-        "subscription": message.subscription,
-        "foreign": is_foreign(letter),
-        "reason": letter.reason,
-        "attempts": letter.attempts,
-        "error_type": letter.error_type,
-        "error_message": letter.error_message,
-        "call_site": letter.call_site,
-        "host": letter.host,
-        "first_failed_at": letter.first_failed_at,
-        "failed_at": letter.failed_at,
-        "key": message.key,
-        "content_type": message.content_type,
-        "headers": message.headers,
-        "body": body,
-        "body_encoding": encoding,
-        **({"traceback": letter.traceback} if traceback else {}),
-    }
 
 
 def _error(letter: DeadLetter) -> str:
@@ -129,11 +71,14 @@ def print_letter(letter: DeadLetter) -> None:
         "host": letter.host,
         "first failed": letter.first_failed_at and moment(letter.first_failed_at),
         "last failed": letter.failed_at and moment(letter.failed_at),
+        "edited": message.edited_at and moment(message.edited_at),
         "key": message.key,
         "content type": message.content_type,
     }
     rows = [(name, str(value)) for name, value in fields.items() if value]
-    table(rows + [("header", f"{name}={value}") for name, value in message.headers.items()])
+    for label, values in (("header", message.headers), ("property", message.properties)):
+        rows += [(label, f"{name}={value}") for name, value in values.items()]
+    table(rows)
     cut = f", the first {_SHOWN:,} shown; --json has them all" if len(message.body) > _SHOWN else ""
     _print_block(f"body ({counted(len(message.body), 'byte')}{cut})", _text(message.body, _SHOWN))
     if letter.traceback:

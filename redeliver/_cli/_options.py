@@ -105,3 +105,11 @@ def _value(text: str, hint: object) -> object:
         return json.loads(text.lower() if text in ("True", "False") else text)
     except (ValueError, RecursionError):
         return text
+
+
+def address(text: str) -> tuple[str, int]:
+    """The host and port of `--http`. With no host it is loopback."""
+    host, _, port = text.rpartition(":")
+    if not (port.isascii() and port.isdigit() and len(port) <= 5 and int(port) < 2**16):
+        raise ConfigurationError(f"--http takes HOST:PORT, as in 127.0.0.1:9000, not {text!r}")
+    return host.removeprefix("[").removesuffix("]") or "127.0.0.1", int(port)

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
-import math
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from datetime import UTC, datetime, timedelta
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import UTC, datetime
 from typing import Any
 
 from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
 
 from redeliver._cli._text import conceal, explain_error, plain
+from redeliver._letter_records import readable
 
 
 class ClosedPipe(BaseException):
@@ -77,7 +79,7 @@ def moment(time: datetime | None) -> str:
 
 
 def print_json(document: Mapping[str, Any]) -> None:
-    write(json.dumps(_jsonable(document), indent=2) + "\n")
+    write(json.dumps(readable(document), indent=2) + "\n")
 
 
 @contextlib.contextmanager
@@ -101,26 +103,20 @@ class JsonStream:
         self.trailer: dict[str, Any] = {}
 
     def add(self, item: Mapping[str, Any]) -> None:
-        write(f"{',' if self.count else self._opening}\n{json.dumps(_jsonable(item))}")
+        write(f"{',' if self.count else self._opening}\n{json.dumps(readable(item))}")
         self.count += 1
 
     def finish(self) -> None:
-        rest = json.dumps(_jsonable({"count": self.count, **self.trailer}))
+        rest = json.dumps(readable({"count": self.count, **self.trailer}))
         write(f"{'' if self.count else self._opening}], {rest[1:]}\n")
 
 
-def _jsonable(value: object) -> object:
-    """Typed headers can hold anything, also what JSON has no spelling for."""
-    if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
-        return value
-    if isinstance(value, Mapping):
-        return {str(_jsonable(name)): _jsonable(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_jsonable(item) for item in value]
-    if isinstance(value, datetime):
-        return value.isoformat()
-    if isinstance(value, timedelta):
-        return value.total_seconds()
-    if isinstance(value, bytes | bytearray):
-        return value.decode(errors="backslashreplace")
-    return str(value)
+@contextlib.contextmanager
+def progress(doing: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    """A bar on standard error, if that is a terminal. The function that it gives advances the bar."""
+    if not sys.stderr.isatty():
+        yield lambda count: None
+        return
+    columns = (doing, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+    with Progress(*columns, console=console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        yield functools.partial(bar.advance, bar.add_task(doing, total=total))

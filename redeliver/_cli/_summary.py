@@ -10,12 +10,12 @@ from typing import Any
 import attrs
 
 from redeliver import DeadLetter
+from redeliver._cli._filter import Cause, Grouping, group_name
 from redeliver._cli._letters import is_foreign
 from redeliver._cli._output import counted, moment, say, write
 from redeliver._cli._text import plain
 from redeliver._durations import format_duration
 
-_MOST_GROUPS = 1000
 _SHOWN_GROUPS = 30
 _MOST_BUCKETS = 24
 _LONGEST_TEXT = 200
@@ -35,21 +35,24 @@ class _Group:
     reasons: Counter[str] = attrs.Factory(Counter)
     buckets: Counter[int] = attrs.Factory(Counter)
 
+    @property
+    def name(self) -> str:
+        return group_name((self.error_type, self.call_site))
+
 
 class Summary:
     def __init__(self) -> None:
         self.count = 0
         self._foreign = 0
-        self._groups: dict[tuple[str | None, str | None], _Group] = {}
+        self._groups: dict[Cause, _Group] = {}
+        self._grouping = Grouping()
         self._width = _WIDTHS[0]
         self._span: tuple[int, int] | None = None  # The first and the last second, which all histograms share.
 
     def add(self, letter: DeadLetter) -> None:
         self.count += 1
         self._foreign += is_foreign(letter)
-        key = (_cut(letter.error_type), _cut(letter.call_site))
-        if key not in self._groups and len(self._groups) >= _MOST_GROUPS:
-            key = ("(all others)", None)
+        key = self._grouping(letter)
         group = self._groups.get(key)
         if group is None:
             group = self._groups[key] = _Group(*key, letter.message.id, _cut(letter.error_message))
@@ -84,6 +87,7 @@ class Summary:
     def as_record(self) -> dict[str, Any]:
         groups = [
             {
+                "group": group.name,
                 "error_type": group.error_type,
                 "call_site": group.call_site,
                 "count": group.count,
@@ -120,6 +124,7 @@ class Summary:
             if group.first:
                 lines.append(f"{moment(group.first)} to {moment(group.last)}  |{self._bars(group)}|")
             lines.append(f"e.g. {group.example_id}" + (f": {group.example_error}" if group.example_error else ""))
+            lines.append(f"--group {group.name}")
             for line in lines:
                 write(f"{'':{margin}}  {plain(line)}\n")
         if rest := groups[_SHOWN_GROUPS:]:

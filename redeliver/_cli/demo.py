@@ -8,10 +8,11 @@ from typing import Any
 
 import redeliver
 from redeliver._cli import _options as shared
-from redeliver._cli._letters import as_record, print_letter
+from redeliver._cli._letters import print_letter
 from redeliver._cli._output import print_json, say
 from redeliver._cli._scratch import Scratch
 from redeliver._durations import format_duration
+from redeliver._letter_records import to_record
 
 _SOURCE = "redeliver-demo"
 _POLICY = redeliver.RedeliveryPolicy(initial_delay="500ms", multiplier=3, max_attempts=3)
@@ -46,7 +47,7 @@ def demo(
         if not letters:
             raise redeliver.RedeliverError("the broker did not keep the dead letter; `redeliver doctor` may say why")
         if as_json:
-            records = [as_record(letter, traceback=True) for letter in letters]
+            records = [to_record(letter, traceback=True) for letter in letters]
             about = {"broker": connection.url, "policy": _POLICY.describe()}
             print_json({**about, "attempts": attempts, "dead_letters": records})
         else:

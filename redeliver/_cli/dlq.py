@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import sys
-from collections.abc import Callable, Iterator
-from datetime import datetime
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated
 
 import attrs
 import typer
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-from redeliver import ConfigurationError, RedeliverError
-from redeliver._cli._letters import as_record, print_letter, print_rows
-from redeliver._cli._output import console, counted, print_json, say, streamed_json, warn, write
-from redeliver._cli._selection import Selection, with_selection
+import redeliver
+from redeliver import ConfigurationError, DeadLetter, RedeliverError
+from redeliver._cli import _options as shared
+from redeliver._cli._editing import edited_body, read_body
+from redeliver._cli._letters import is_foreign, print_letter, print_rows
+from redeliver._cli._output import counted, print_json, progress, say, streamed_json, warn, write
+from redeliver._cli._selection import Selection, SourceArgument, with_selection
+from redeliver._cli._sources import AppOption, Scope
 from redeliver._cli._summary import Summary
 from redeliver._cli._text import conceal, explain_error, plain
+from redeliver._letter_file import check_is_new
+from redeliver._letter_records import to_record
 
-app = typer.Typer(help="Look at dead letters, send them back or delete them.", rich_markup_mode=None)
+app = typer.Typer(help="Look at dead letters, repair them, send them back or delete them.", rich_markup_mode=None)
 
 _DryRun = Annotated[bool, typer.Option("--dry-run", help="List what would be taken, and change nothing.")]
 _IncludeForeign = Annotated[
@@ -35,7 +40,7 @@ _WHERE_ELSE = "if you expected some, use the workers' --broker, --subscription a
 def summary(selection: Selection) -> None:
     """Count dead letters by error type and call site."""
     groups = Summary()
-    with selection.letters() as letters, _progress("Reading", None) as advance:
+    with selection.letters() as letters, progress("Reading", None) as advance:
         for letter in letters:
             groups.add(letter)
             if groups.count % 100 == 0:
@@ -44,7 +49,7 @@ def summary(selection: Selection) -> None:
         print_json({**groups.as_record(), "truncated": selection.view.truncated})
     elif groups.count:
         groups.print(selection.place)
-    else:
+    elif not selection.view.truncated:
         say(f"There are {selection.nothing()}; {_WHERE_ELSE}.")
 
 
@@ -52,7 +57,7 @@ def summary(selection: Selection) -> None:
 @with_selection
 def list_(selection: Selection) -> None:
     """Print one line for each dead letter. They stay where they are."""
-    if not _list(selection, foreign=True) and not selection.as_json:
+    if not _list(selection, foreign=True) and not selection.as_json and not selection.view.truncated:
         warn(f"{selection.nothing()}; {_WHERE_ELSE}", "note", "dim")
 
 
@@ -69,15 +74,13 @@ def show(
     with selection.letters() as letters:
         first = next(letters, None)
         if first is None:
-            cut = selection.view.truncated
-            raise RedeliverError(
-                f"{selection.nothing()}; {f'the list may be cut short: {cut}' if cut else _WHERE_ELSE}"
-            )
+            selection.check_complete()
+            raise RedeliverError(f"{selection.nothing()}; {_WHERE_ELSE}")
         if selection.as_json:
             with streamed_json("letters") as stream:
-                stream.add(as_record(first, traceback=True))
+                stream.add(to_record(first, traceback=True))
                 for letter in letters:
-                    stream.add(as_record(letter, traceback=True))
+                    stream.add(to_record(letter, traceback=True))
                 stream.trailer["truncated"] = selection.view.truncated
         else:
             print_letter(first)
@@ -102,7 +105,7 @@ def redrive(
         raise ConfigurationError("--rate must be a number of messages a second, 0.001 or more")
     if dry_run:
         return _rehearse(selection, "redrive", include_foreign)
-    total = _count(selection, include_foreign)[0] if sys.stderr.isatty() else None
+    total = _count(selection, include_foreign).total() if sys.stderr.isatty() else None
     act = functools.partial(selection.view.redrive, rate=rate)
     _change(selection, act, "Redriving", "Redrove", total, include_foreign)
 
@@ -114,19 +117,118 @@ def purge(
     include_foreign: _IncludeForeign = False,
     dry_run: _DryRun = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Don't ask first.")] = False,
+    save: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write each letter to this new file before deleting it.")
+    ] = None,
 ) -> None:
     """Delete dead letters for good, after asking."""
+    if save is not None:
+        check_is_new(save)
     if dry_run:
         return _rehearse(selection, "purge", include_foreign)
-    total = None
-    if not yes or sys.stderr.isatty():
-        total, newest = _count(selection, include_foreign)
-        if total and not yes:
-            _confirm(f"Delete {counted(total, 'dead letter')} of {selection.place} for good?")
-        # The answer covers the letters that were counted, and not those that have come since.
-        selection.limit = total
-        selection.where = attrs.evolve(selection.where, newest=newest)
-    _change(selection, selection.view.purge, "Purging", "Purged", total, include_foreign)
+    total, missed = None, None
+    if not yes:
+        # The answer covers the letters that were counted: not those that came since, or that another reader held.
+        counts = _count(selection, include_foreign)
+        missed, total = selection.view.truncated, counts.total()
+        if missed and not total:
+            selection.check_complete()
+        if missed:
+            warn(f"there may be more, which will stay: {missed}")
+        if total:
+            fate = "for good" if save is None else f"after saving them to {save}"
+            _confirm(f"Delete {counted(total, 'dead letter')} of {selection.place} {fate}?")
+        selection.only, selection.limit = counts, total
+    act = functools.partial(selection.view.purge, save=save)
+    _change(selection, act, "Purging", "Purged", total, include_foreign, missed=missed, saved_to=save)
+
+
+@app.command("edit")
+@with_selection
+def edit(
+    selection: Selection,
+    id: Annotated[str, typer.Argument(metavar="ID", help="The letter, as `dlq list` names it.")],
+    body_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help='The new body, or "-" for standard input. Default: $EDITOR.')
+    ] = None,
+    include_foreign: _IncludeForeign = False,
+) -> None:
+    """Change a dead letter's body, and send it back.
+
+    It keeps its id and headers, goes only to the subscription that failed it, and is marked as edited.
+    """
+    body = None if body_file is None else read_body(body_file)
+    selection.where = attrs.evolve(selection.where, ids=frozenset([id]))
+    letter, copies = _only_letter(selection, include_foreign)
+
+    def send(new: bytes) -> None:
+        selection.only, selection.limit = Counter([hash(letter)]), 1
+        act = functools.partial(selection.view.redrive, edit=lambda old: attrs.evolve(old.message, body=new))
+        _change(selection, act, "Redriving", "Edited and redrove", 1, include_foreign)
+
+    if body is not None:
+        send(body)
+    else:
+        with edited_body(letter.message) as body:  # No pass is open meanwhile, so other readers are not held up.
+            send(body)
+    if copies:
+        warn(f"the broker still has {counted(copies, 'duplicate')} of the old letter; see `dlq purge --id`")
+
+
+@app.command("import")
+def import_(
+    source: SourceArgument,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="What `dlq purge --save` or the console wrote.")],
+    broker: shared.BrokerOption = None,
+    app: AppOption = None,
+    subscription: shared.SubscriptionOption = None,
+    policy: shared.PolicyOption = None,
+    policy_name: shared.PolicyNameOption = None,
+    option: shared.AdapterOptions = None,
+    as_json: shared.JsonOption = False,
+) -> None:
+    """Put saved letters back as dead letters of SOURCE, on any broker."""
+    url = shared.require_broker(broker)
+    chosen = Scope.read(url, app, subscription, policy, policy_name, option).one(source)
+    done: list[int] = []
+    with redeliver.connect(url) as connection, progress("Importing", None) as advance:
+        if not connection.capabilities.durable:
+            warn(f"{connection.url} ends with this command, so keep the file")
+
+        def on_progress(count: int) -> None:
+            done.append(count)
+            advance(count)
+
+        try:
+            connection.dead_letters(chosen.source, **chosen.keywords).restore(file, on_progress=on_progress)
+        except (Exception, KeyboardInterrupt) as error:
+            if done and as_json:
+                print_json({"count": sum(done), "error": conceal(explain_error(error))})
+            elif done:
+                say(f"Imported {counted(sum(done), 'dead letter')} before it stopped; a second run repeats those.")
+            raise
+    if as_json:
+        print_json({"count": sum(done)})
+    else:
+        say(f"Imported {counted(sum(done), 'dead letter')} into {chosen}.")
+
+
+def _only_letter(selection: Selection, foreign: bool) -> tuple[DeadLetter, int]:
+    """The letter to edit, and how many more there are with its id and its body."""
+    with selection.letters() as letters:
+        first, others = next(letters, None), 0
+        if first is None:
+            selection.check_complete()
+            raise RedeliverError(f"{selection.nothing()}; `redeliver dlq list` has their ids")
+        for letter in letters:
+            others += 1
+            if letter.message.body != first.message.body:
+                raise RedeliverError(
+                    "letters with different bodies have this id; pick one with a filter such as --contains"
+                )
+    if is_foreign(first) and not foreign:
+        raise RedeliverError("this letter names no source, so it may be anyone's; pass --include-foreign to take it")
+    return first, others
 
 
 def _list(selection: Selection, *, foreign: bool, **trailer: object) -> int:
@@ -135,7 +237,7 @@ def _list(selection: Selection, *, foreign: bool, **trailer: object) -> int:
             return print_rows(letters)
         with streamed_json("letters") as stream:
             for letter in letters:
-                stream.add(as_record(letter, traceback=False))
+                stream.add(to_record(letter, traceback=False))
             stream.trailer.update(trailer, truncated=selection.view.truncated)
         return stream.count
 
@@ -147,16 +249,15 @@ def _rehearse(selection: Selection, verb: str, foreign: bool) -> None:
     _mention_foreign(selection)
 
 
-def _count(selection: Selection, foreign: bool) -> tuple[int, datetime | None]:
-    """How many letters are chosen, and when the last of them failed."""
-    count, newest = 0, None
-    with selection.letters(foreign=foreign) as letters, _progress("Counting", None) as advance:
+def _count(selection: Selection, foreign: bool) -> Counter[int]:
+    """The hashes of the chosen letters."""
+    counts: Counter[int] = Counter()
+    with selection.letters(foreign=foreign) as letters, progress("Counting", None) as advance:
         for count, letter in enumerate(letters, 1):
-            if letter.failed_at is not None:
-                newest = max(newest or letter.failed_at, letter.failed_at)
+            counts[hash(letter)] += 1
             if count % 100 == 0:
                 advance(100)
-    return count, newest
+    return counts
 
 
 def _confirm(question: str) -> None:
@@ -169,8 +270,17 @@ def _confirm(question: str) -> None:
 
 
 def _change(
-    selection: Selection, act: Callable[..., int], doing: str, did: str, total: int | None, foreign: bool
+    selection: Selection,
+    act: Callable[..., int],
+    doing: str,
+    did: str,
+    total: int | None,
+    foreign: bool,
+    *,
+    missed: str | None = None,
+    saved_to: Path | None = None,
 ) -> None:
+    """`missed` is why the count that came before was incomplete."""
     done = 0
 
     def on_progress(count: int) -> None:
@@ -179,11 +289,13 @@ def _change(
         advance(count)
 
     try:
-        if selection.limit != 0:
-            with _progress(doing, total) as advance:
+        with progress(doing, total) as advance:
+            for _ in selection.tries() if selection.limit != 0 else ():
                 # The chooser keeps foreign letters out in the view's place, so that it can count them.
                 where = selection.chooser(foreign=foreign)
-                done = act(where=where, include_foreign=True, limit=selection.limit, on_progress=on_progress)
+                act(where=where, include_foreign=True, limit=selection.limit, on_progress=on_progress)
+                if done:  # A second pass would also take those that have failed again.
+                    break
     except (Exception, KeyboardInterrupt) as error:
         cause = conceal(explain_error(error))
         if selection.as_json:
@@ -191,11 +303,14 @@ def _change(
         elif done:
             say(f"{did} {counted(done, 'dead letter')} before it stopped; run it again for the rest.")
         raise
+    selection.view.truncated = selection.view.truncated or missed
     if selection.as_json:
         print_json({"count": done, "dry_run": False, "truncated": selection.view.truncated})
     else:
-        say(f"{did} {counted(done, 'dead letter')} of {selection.place}.")
+        saved = f" They are in {saved_to}." if saved_to and done else ""
+        say(f"{did} {counted(done, 'dead letter')} of {selection.place}.{saved}")
     _mention_foreign(selection)
+    selection.check_complete()
     if not done and selection.where.ids:
         raise RedeliverError(f"{selection.nothing()}; `redeliver dlq list` has their ids")
 
@@ -203,13 +318,3 @@ def _change(
 def _mention_foreign(selection: Selection) -> None:
     if selection.foreign_left:
         warn(f"left {counted(selection.foreign_left, 'foreign letter')} alone; see --include-foreign", "note", "dim")
-
-
-@contextlib.contextmanager
-def _progress(doing: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    if not sys.stderr.isatty():
-        yield lambda count: None
-        return
-    columns = (doing, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
-    with Progress(*columns, console=console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        yield functools.partial(bar.advance, bar.add_task(doing, total=total))

@@ -9,15 +9,17 @@ import typer
 
 import redeliver
 from redeliver._cli import _options as shared
-from redeliver._cli._checks import Examination, Finding
+from redeliver._cli._checks import Examination
 from redeliver._cli._output import print_json, say
-from redeliver._urls import hide_password
+from redeliver._cli._sources import AppOption, Scope
+from redeliver.adapter import Finding, hide_password
 
 _STYLES = {"ok": "green", "warning": "yellow", "failed": "bold red"}
 
 
 def doctor(
     broker: shared.BrokerOption = None,
+    app: AppOption = None,
     policy: shared.PolicyOption = None,
     policy_name: shared.PolicyNameOption = None,
     subscription: shared.SubscriptionOption = None,
@@ -30,18 +32,21 @@ def doctor(
 ) -> None:
     """Try a live broker's delays, dead letters and permissions.
 
-    It uses the scratch source redeliver-doctor, and leaves it empty. The exit status is 1 if a check fails.
+    It uses the scratch source redeliver-doctor, and leaves it empty. With --app it also looks at the settings of
+    the app's own sources, and changes nothing there. The exit status is 1 if a check fails.
     """
     url = shared.require_broker(broker)
     patience = shared.duration("--timeout", timeout)
     if not patience:
         raise redeliver.ConfigurationError("--timeout must be above 0, as in 20s")
+    scope = Scope.read(url, app, subscription, policy, policy_name, option)
     examination = Examination(
         url=url,
         source=f"{prefix}redeliver-doctor",
         subscription=subscription,
-        policy=None if policy is None and policy_name is None else shared.load_policy(policy, policy_name),
-        options=shared.build_options(url, option),
+        policy=scope.policy,
+        options=scope.options,
+        app=() if app is None else scope.of_app(),
         patience=patience.total_seconds(),
     )
     findings: list[Finding] = []

@@ -1,10 +1,12 @@
 """SQLite with the fault that FAULT names, installed as a stranger's adapter would be: `faulty:///file`."""
 
+import itertools
 import os
 
 import attrs
 
 import redeliver
+from redeliver.adapter import Finding, Stats
 from redeliver_sqlite import SQLiteAdapter
 
 
@@ -22,7 +24,8 @@ class FaultyAdapter(SQLiteAdapter):
         self.fault = os.environ.get("FAULT")
         if self.fault == "careless":
             raise RuntimeError(f"can't reach {url}\nat all")
-        super().__init__(url, **settings)
+        super().__init__("sqlite" + url.removeprefix("faulty"), **settings)
+        self.passes = itertools.count(1)
         if self.fault == "no scheduler":
             self.capabilities = attrs.evolve(self.capabilities, delays=False)
         if self.fault == "retries 7 times itself":
@@ -58,9 +61,29 @@ class FaultyAdapter(SQLiteAdapter):
             browser.truncated = "the queue is over its memory limit"
             return []
 
-        if self.fault in ("truncates", "disconnects"):
+        def read_nothing(limit):
+            browser.truncated = "another reader holds the letters"
+            return []
+
+        number = next(self.passes)
+        if self.fault in ("truncates", "disconnects") or (self.fault == "truncates at first" and number == 1):
+            browser.read = read_once
+        if self.fault == "is blind" or (self.fault == "is blind at first" and number == 1):
+            browser.read = read_nothing
+        if self.fault == "truncates until asked" and not os.path.exists("asked"):
             browser.read = read_once
         return browser
+
+    def stats(self, route):
+        return Stats() if self.fault == "can't count" else super().stats(route)
+
+    def sources(self):
+        return None if self.fault == "can't count" else super().sources()
+
+    def check(self, route):
+        if self.fault == "expires letters":
+            return [Finding("retention", "failed", f"{route.dead_letter} keeps a day", "keep them for ever")]
+        return ()
 
     def explain(self, route):
         return {"options": repr(route.options)}

@@ -111,6 +111,13 @@ class Cli(contextlib.ExitStack):
             broker.publish_many(source, [redeliver.Message(id.encode(), id=id) for id in errors], headers=headers)
             wait_until(lambda: worker.health().dead_lettered == len(errors), "the dead letters")
 
+    def restore(self, records, source="orders", **route):
+        """Make dead letters with just these fields."""
+        file = self.directory / "made-up.json"
+        file.write_text(json.dumps([{"source": source, "body": "", **record} for record in records]))
+        with redeliver.connect(self.url) as broker:
+            broker.dead_letters(source, **route).restore(file)
+
     def dead_ids(self, source="orders", **route):
         with redeliver.connect(self.url) as broker:
             return sorted(letter.message.id for letter in broker.dead_letters(source, **route))

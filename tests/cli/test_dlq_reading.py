@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 import redeliver
+from redeliver._cli._filter import Filter
 from redeliver._cli._summary import Summary
 
 HOSTILE = "\x1b[2J\x9b31m\x07\r\u202e[bold]:smile:[/nothing]"
@@ -43,6 +44,7 @@ def test_list_show_and_summary_consume_nothing(cli, three):
         ("--id c --id a --newer-than 1h", "ac"),
         ("--error-type JSONDecodeError --error-type Error", "b"),
         ("--error-type KeyError --limit 1 --older-than 0s", "a"),
+        ("--contains tax", "c"),
         ("--older-than 1h", ""),
         ("--newer-than 1ms", ""),
     ],
@@ -73,10 +75,35 @@ def test_a_foreign_binary_letter_is_shown_also_in_an_ascii_locale(cli):
     assert "1 of them foreign" in cli.ok("dlq", "summary", "orders")
 
 
-def test_a_listing_that_was_cut_short_says_so(cli, three, faulty):
-    result = cli.run("dlq", "list", "orders", "--json", **faulty("truncates"))
-    assert json.loads(result.stdout)["truncated"] == "the queue is over its memory limit"
-    assert "cut this short: the queue is over its memory limit" in result.stderr
+def test_each_group_of_the_summary_can_be_selected_alone(cli):
+    """The same type at two places, a type whose name ends another's, and a letter with no error at all."""
+    causes = [("KeyError", "/a.py:4 in f"), ("KeyError", "/a.py:41 in f"), ("lib.KeyError", "/a.py:4 in f")]
+    letters = [{"id": str(n), "error_type": kind, "call_site": site} for n, (kind, site) in enumerate(causes)]
+    cli.restore([*letters, {"id": "3", "reason": "crashed", "headers": {"tenant": "acme"}, "body": "žluť"}])
+    for group in cli.json("dlq", "summary", "orders")["groups"]:
+        assert ids(cli.json("dlq", "list", "orders", "--group", group["group"])) == [group["example_id"]]
+    assert f"--group {group['group']}" in cli.ok("dlq", "summary", "orders")
+    for flags, expected in [
+        (["--call-site", "a.py:4"], "02"),
+        (["--call-site", "/a.py:41 in f"], "1"),
+        (["--reason", "crashed", "--contains", "luť", "--header", "tenant=acme"], "3"),
+        (["--header", "tenant=other"], ""),
+    ]:
+        assert ids(cli.json("dlq", "list", "orders", *flags)) == list(expected)
+
+
+def test_the_groups_past_the_limit_can_be_selected_together():
+    letters = [redeliver.DeadLetter(message=redeliver.Message(b""), error_type=f"E{n}") for n in range(1003)]
+    chosen = filter(Filter(groups=frozenset(["others"])).for_one_pass(), letters)
+    assert [letter.error_type for letter in chosen] == ["E1000", "E1001", "E1002"]
+
+
+@pytest.mark.parametrize("command", ["summary", "redrive"])
+def test_a_mistyped_source_is_unknown_and_is_not_made(cli, three, command):
+    assert "ordres is unknown" in (line := cli.mistake("dlq", command, "ordres"))
+    assert "did you mean orders?" in line
+    with redeliver.connect(cli.url) as broker:
+        assert broker.sources() == [("orders", None)]
 
 
 def test_json_is_still_one_document_when_the_broker_goes_away(cli, three, faulty):

@@ -18,6 +18,8 @@ import testbed
         ("dlq redrive orders --rate nan", 1, "--rate must be"),
         ("dlq list orders --policy-name fast", 1, "pass --policy FILE too"),
         ("dlq list orders --option a=1", 1, "sqlite:// has no options"),
+        ("dlq purge orders --contains=", 1, "--contains takes some text"),
+        ("dlq list orders --reason tired", 1, "one of exhausted, expired"),
         ("send orders x --header tenant", 1, "--header takes NAME=VALUE"),
         ("send orders x --lines", 1, "leave out BODY"),
         ("send orders x --broker pigeon://localhost", 1, "no adapter handles pigeon://"),

@@ -1,0 +1,135 @@
+"""What an operator's action sends: a redriven letter, an edited one, or one from a file."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from redeliver import _properties, _publish, _wire
+from redeliver._error_text import clean
+from redeliver._errors import ConfigurationError, MessageTooLarge
+from redeliver._letter_file import Saved
+from redeliver._letter_records import readable
+from redeliver._records import DeadLetter, Message
+from redeliver.adapter import Capabilities, Delivery, Header, Outgoing, Route
+
+_UNNAMED = "unnamed-"
+_CORE_HEADERS = {value for name, value in vars(Header).items() if name.isupper()}
+_FRAMING = 1024  # For the broker's own fields and the adapter's.
+
+
+def read(delivery: Delivery) -> DeadLetter:
+    """A letter with no id is named after its content, so that the next pass knows it by the same name."""
+    letter = _wire.read_dead_letter(delivery)
+    if letter.message.id_is_stable or _wire.text(delivery.headers.get(Header.ID)):
+        return letter
+    content = hashlib.sha256(delivery.body)
+    content.update(json.dumps(readable([letter.message.headers, letter.message.key]), sort_keys=True).encode())
+    return attrs.evolve(letter, message=attrs.evolve(letter.message, id=_UNNAMED + content.hexdigest()[:16]))
+
+
+def _identity(message: Message) -> str:
+    """Equal contents share a name but are different messages, and a handler must not take one for a repeat."""
+    unnamed = not message.id or (not message.id_is_stable and message.id.startswith(_UNNAMED))
+    return _wire.new_id() if unnamed else message.id
+
+
+def redriven(delivery: Delivery, letter: DeadLetter) -> Outgoing:
+    message = letter.message
+    return _wire.copy_of(delivery, message if message.id_is_stable else attrs.evolve(message, id=_identity(message)))
+
+
+def edited(delivery: Delivery, letter: DeadLetter, new: object, capabilities: Capabilities, now: float) -> Outgoing:
+    if not isinstance(new, Message):
+        raise ConfigurationError(
+            f"edit must return a Message, not {type(new).__name__}; use attrs.evolve(letter.message, body=...)"
+        )
+    old, copy = read(delivery).message, redriven(delivery, letter)  # Read again: `edit` may change headers in place.
+    # Only what changed is checked, since another producer's message may hold what `publish` would refuse.
+    headers = {name: value for name, value in new.headers.items() if (name, value) not in old.headers.items()}
+    fields = {name: value for name, value in new.properties.items() if (name, value) not in old.properties.items()}
+    key = None if new.key == old.key else new.key
+    content_type = None if new.content_type == old.content_type else new.content_type
+    if fields:
+        fields = _properties.writable(old.properties, capabilities.properties) | fields
+    checked = _publish.prepare(capabilities, new.body, headers, key, None, content_type, fields or None)
+    same = (checked.body, new.headers, new.key, new.content_type) == (old.body, old.headers, old.key, old.content_type)
+    if same and not fields:
+        return copy
+
+    dropped = {name for name in old.headers if name not in new.headers}
+    dropped |= {
+        name for name, value in ((Header.KEY, new.key), (Header.CONTENT_TYPE, new.content_type)) if value is None
+    }
+    merged = {name: value for name, value in copy.headers.items() if name not in dropped} | checked.headers
+    merged |= {Header.ID: copy.id, Header.EDITED_AT: _wire.millis(now)}
+    return Outgoing(checked.body, merged, copy.id, new.key, new.content_type, 0.0, delivery, checked.properties)
+
+
+def adapter_headers(headers: Mapping[Any, Any]) -> dict[str, str]:
+    own = (name for name in headers if str(name).startswith(Header.PREFIX) and name not in _CORE_HEADERS)
+    return {name: _as_text(headers[name]) for name in own}
+
+
+def restored(saved: Saved, route: Route, capabilities: Capabilities) -> Outgoing:
+    """The letter as a worker of this route would have stored it. One that named no source still names none."""
+    letter, message = saved.letter, saved.letter.message
+    headers = _wire.user_headers(message.headers) | adapter_headers(saved.adapter_headers)
+    if not capabilities.typed_headers:
+        headers = {name: _as_text(value) for name, value in headers.items()}
+    identity = clean(_identity(message), 1024)
+    native, other = _properties.split(
+        _properties.writable(message.properties, capabilities.properties), capabilities.properties
+    )
+    times = {
+        Header.FIRST_FAILED_AT: letter.first_failed_at,
+        Header.FAILED_AT: letter.failed_at,
+        Header.EDITED_AT: message.edited_at,
+    }
+    facts = {
+        Header.ID: identity,
+        Header.MADE_UP_ID: None if message.id_is_stable and message.id else "1",
+        Header.KEY: message.key,
+        Header.CONTENT_TYPE: message.content_type,
+        Header.PROPERTIES: other,
+        Header.SOURCE: None if message.source is None else route.source,
+        Header.SUBSCRIPTION: None if message.source is None else route.subscription,
+        Header.REASON: None if letter.reason == "unknown" else letter.reason,
+        Header.FAILURES: None if letter.attempts is None else str(letter.attempts),
+        **{name: str(round(time.timestamp() * 1000)) for name, time in times.items() if time is not None},
+    }
+    headers |= {name: clean(value, 8192) for name, value in facts.items() if value is not None}
+
+    room = min(capabilities.max_headers_size, capabilities.max_message_size - len(message.body))
+    room -= _wire.headers_size(headers)
+    if room < 0 or any(_wire.size_of(value) > capabilities.max_header_size for value in headers.values()):
+        raise MessageTooLarge(f"the letter {message.id} is over this broker's size limits; take it out of the file")
+    # The most useful come first, for a broker with less room than the one that the letter came from.
+    texts = {
+        Header.ERROR_TYPE: letter.error_type,
+        Header.CALL_SITE: letter.call_site,
+        Header.HOST: letter.host,
+        Header.ERROR_MESSAGE: letter.error_message,
+        Header.ERROR: message.last_error,
+        Header.TRACEBACK: letter.traceback,
+    }
+    for name, text in texts.items():
+        if text is not None and (share := room - _FRAMING - len(name)) > 0:
+            headers[name] = clean(text, min(share, capabilities.max_header_size))
+            room -= len(name) + _wire.size_of(headers[name])
+    return Outgoing(message.body, headers, identity, message.key, message.content_type, properties=native)
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            return base64.b64encode(value).decode()
+    shown = readable(value)
+    return shown if isinstance(shown, str) else json.dumps(shown)

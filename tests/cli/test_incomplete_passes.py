@@ -1,0 +1,50 @@
+"""A command that did not see every letter must say so, or the next step of a script deletes what it missed."""
+
+import json
+import subprocess
+
+import pytest
+
+CAUSE = "the queue is over its memory limit"
+
+
+@pytest.fixture(autouse=True)
+def three(cli):
+    cli.restore([{"id": name} for name in "abc"])
+
+
+def test_a_listing_that_was_cut_short_fails_and_is_still_one_document(cli, faulty):
+    result = cli.run("dlq", "list", "orders", "--json", **faulty("truncates"))
+    document = json.loads(result.stdout)
+    assert (result.returncode, document["count"], document["truncated"]) == (1, 2, CAUSE)
+    assert f"cut this short: {CAUSE}" in result.stderr
+
+
+@pytest.mark.parametrize("command", ["summary", "show", "redrive", "purge", "purge --yes --save saved.json"])
+def test_a_blind_pass_never_says_that_there_are_no_letters(cli, faulty, command):
+    result = cli.run("dlq", *command.split(), "orders", input=b"y\n", **faulty("is blind"))
+    assert result.returncode == 1
+    assert "another reader holds the letters" in result.stderr
+    assert "no dead letters" not in result.stdout + result.stderr
+    assert cli.dead_ids() == ["a", "b", "c"]
+
+
+def test_a_reader_that_soon_leaves_is_waited_for(cli, faulty):
+    result = cli.run("dlq", "list", "orders", "--json", **faulty("truncates at first"))
+    assert (result.returncode, result.stderr) == (0, "")
+    assert [letter["id"] for letter in json.loads(result.stdout)["letters"]] == ["a", "b", "c"]
+    assert cli.json("dlq", "purge", "orders", "-y", "--save", "s.json", **faulty("is blind at first"))["count"] == 3
+
+
+def test_a_pass_that_reached_its_limit_is_complete(cli, faulty):
+    result = cli.run("dlq", "redrive", "orders", "--limit", "2", **faulty("truncates"))
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_a_purge_deletes_only_the_letters_that_it_counted(cli, faulty):
+    purge = cli.start("dlq", "purge", "orders", stdin=subprocess.PIPE, **faulty("truncates until asked"))
+    purge.wait_for("Delete 2 dead letters")
+    cli.ok("dlq", "purge", "orders", "--yes", "--id", "a")
+    (cli.directory / "asked").touch()
+    purge.process.communicate(b"y\n", timeout=60)
+    assert (purge.process.returncode, cli.dead_ids()) == (1, ["c"])
