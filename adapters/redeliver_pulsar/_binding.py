@@ -59,7 +59,8 @@ def consumer_configuration(
     configuration.batch_index_ack_enabled(True)
     configuration.max_pending_chunked_message(100)
     configuration.replicate_subscription_state_enabled(replicated)
-    # Otherwise the client hides a message that it can't decrypt, and stops without a word after a few of them.
+    # Otherwise the client hides a message that it can't decrypt, and stops without a word after a few of them. The
+    # price is that it can't put together such a message if it is in chunks: see Encryption in docs/brokers/pulsar.md.
     configuration.crypto_failure_action(pulsar.ConsumerCryptoFailureAction.CONSUME)
     if name is not None:
         configuration.consumer_name(name)

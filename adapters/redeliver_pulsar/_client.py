@@ -21,8 +21,8 @@ from redeliver_pulsar._errors import Busy, translated
 from redeliver_pulsar._settings import HOST_PATIENCE, Settings
 
 FIRST_CONTACT = 5
-# Another process's `declare` holds a subscription for some milliseconds.
-_BUSY_PATIENCE = 5.0
+# Another process's `declare` holds a subscription for some milliseconds, and its listing for some seconds.
+BUSY_PATIENCE = 10.0
 
 
 class Connection:
@@ -51,7 +51,7 @@ class Connection:
             return self.adopt(_binding.subscribe(self.client, topic, subscription, configuration))
 
     def subscribe_patiently(self, topic: str, subscription: str, configuration: Any) -> Any:
-        deadline = time.monotonic() + _BUSY_PATIENCE
+        deadline = time.monotonic() + BUSY_PATIENCE
         while time.monotonic() < deadline:
             with suppress(Busy):
                 return self.subscribe(topic, subscription, configuration)

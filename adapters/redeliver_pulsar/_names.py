@@ -18,6 +18,7 @@ def full_name(topic: str) -> str:
         raise ConfigurationError(f"Pulsar does not store the messages of {topic!r}; use a persistent:// topic")
     path = topic.removeprefix(_DOMAIN) if "/" in topic else f"public/default/{topic}"
     if not re.fullmatch(r"[-=:.\w]+/[-=:.\w]+/[^/\x00-\x1f]+", path, re.ASCII):
+        refuse_several(topic)
         raise ConfigurationError(f"{topic!r} is not a Pulsar topic; write name, or {_DOMAIN}tenant/namespace/name")
     return _DOMAIN + path
 

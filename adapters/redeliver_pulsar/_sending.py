@@ -13,6 +13,7 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
+import attrs
 import pulsar
 
 from redeliver import BrokerUnavailable, MessageTooLarge, PublishError, PublishUnknown, RedeliverError
@@ -32,8 +33,14 @@ _NO_ROOM = (pulsar.Result.ProducerQueueIsFull, pulsar.Result.MemoryBufferIsFull)
 _CUT_OFF = (None, pulsar.Result.AlreadyClosed)
 
 
-# Where to find a message's schema, and the name of the key to encrypt it with.
-_Needs = tuple[tuple[str, int] | None, str | None]
+
+@attrs.frozen
+class _Needs:
+    """A `Format` whose schema has not been fetched yet."""
+
+    schema: tuple[str, int] | None
+    encryption_key: str | None
+    key_reader: pulsar.CryptoKeyReader | None
 
 
 def send_all(
@@ -47,7 +54,7 @@ def send_all(
         if why := _wire.refusal(message):
             results[index] = PublishError(f"a message can't be sent to {target.topic}: {why}")
         else:
-            sendable.append((index, _needs(message, source, is_copy=plan is not None)))
+            sendable.append((index, _needs(message, source, plan)))
     for needs, run in itertools.groupby(sendable, key=lambda pair: pair[1]):
         indexes = [index for index, _ in run]
         try:
@@ -70,21 +77,26 @@ def send_all(
     return results
 
 
-def _needs(message: Outgoing, source: str, *, is_copy: bool) -> _Needs:
-    if is_copy and message.original is not None:
+def _needs(message: Outgoing, source: str, plan: Plan | None) -> _Needs:
+    encryption_key, key_reader = _wire.encryption_key(message), plan.key_reader if plan else None
+    if message.original is not None:
         receipt: _wire.Receipt = message.original.receipt
-        return receipt.schema, receipt.encryption_key
-    version = message.properties.get("schema_version") if message.properties else None
-    return None if version is None else (source, version), None
+        schema, key_reader = receipt.schema, key_reader or receipt.key_reader
+    else:
+        version = message.properties.get("schema_version") if message.properties else None
+        schema = None if version is None else (source, version)
+    return _Needs(schema, encryption_key, key_reader if encryption_key else None)
 
 
 def _format(producers: Producers, plan: Plan | None, needs: _Needs) -> Format:
-    version, encryption_key = needs
-    schema = None if version is None else producers.schema(*version)
-    if version and schema is None and plan is None:
-        raise PublishError(f"{version[0]} has no schema of version {version[1]}; check the property schema_version")
-    key_reader = plan.key_reader if plan and encryption_key is not None else None
-    return Format(schema, version[0] if version else None, encryption_key, key_reader)
+    if needs.encryption_key and needs.key_reader is None:
+        raise PublishError("the message was encrypted, and must be again; pass PulsarOptions(crypto_key_reader=...)")
+    if needs.schema is None:
+        return Format(None, None, needs.encryption_key, needs.key_reader)
+    topic, version = needs.schema
+    if (schema := producers.schema(topic, version)) is None and plan is None:
+        raise PublishError(f"{topic} has no schema of version {version}; check the property schema_version")
+    return Format(schema, topic, needs.encryption_key, needs.key_reader)
 
 
 class Sending:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import random
 import time
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -37,6 +38,10 @@ _ESCAPED = {name: _ESCAPE + name for name in _NATIVE}
 _VERSION = Header.PREFIX + "pulsar_schema_version"
 # The topic demands a schema and refused the right one, so the copy's own version does not describe its body.
 _BORROWED = Header.PREFIX + "pulsar_schema_borrowed"
+# Only on a listed letter, so that one that is saved to a file and imported again is whole. They are never stored.
+_NULL, _RAW_KEY, _RAW_ORDERING_KEY, _ENCRYPTION_KEY = _FOR_IMPORT = tuple(
+    f"{Header.PREFIX}pulsar_{name}" for name in ("null", "key", "ordering_key", "encryption_key")
+)
 _is_plain = frozenset({_COUNT, _TOPIC, _STAMP, _VERSION, _BORROWED, Header.FAILURES, *_ESCAPED.values()}).isdisjoint
 
 PROPERTIES = frozenset({"timestamp", "ordering_key", "schema_version"})
@@ -68,6 +73,9 @@ class Receipt:
     source_version: int | None = None
     encryption_key: str | None = None
     """The name of the key that it was encrypted with."""
+
+    key_reader: Any = None
+    """Set on a dead letter, which may be sent to another source with no options."""
 
     locked: bool = False
     """It is still encrypted."""
@@ -169,6 +177,8 @@ def resume(delivery: Delivery, native: dict[str, str], plan: Plan, *, on_retry_t
 def describe_letter(letter: Delivery, native: dict[str, str] | None, plan: Plan, route: Route) -> None:
     """Fill in what another client's dead letter says in Pulsar's own terms."""
     headers = letter.headers
+    _add_for_import(letter)
+    letter.receipt.key_reader = plan.key_reader
     if native:
         _read_history(letter, native)
     headers.setdefault(Header.FAILED_AT, str(letter.receipt.message.publish_timestamp()))
@@ -191,6 +201,30 @@ def describe_letter(letter: Delivery, native: dict[str, str] | None, plan: Plan,
         headers[Header.SUBSCRIPTION] = subscription
     else:
         headers.pop(Header.SUBSCRIPTION, None)
+
+
+def _add_for_import(letter: Delivery) -> None:
+    message = letter.receipt.message
+    if message.has_null_value():
+        letter.headers[_NULL] = "1"
+    for name, getter in ((_RAW_KEY, message.partition_key), (_RAW_ORDERING_KEY, message.ordering_key)):
+        if isinstance(key := raw(getter), bytes):
+            letter.headers[name] = key.hex()
+    if letter.receipt.encryption_key is not None:
+        letter.headers[_ENCRYPTION_KEY] = letter.receipt.encryption_key
+
+
+def encryption_key(outgoing: Outgoing) -> str | None:
+    key: str | None = outgoing.original.receipt.encryption_key if outgoing.original else None
+    return key or outgoing.headers.get(_ENCRYPTION_KEY)
+
+
+def _unless_edited(text: str | None, hexadecimal: str | None) -> str | bytes | None:
+    """The binary key that this text was made of, if it was."""
+    with suppress(ValueError):
+        if hexadecimal and _text(key := bytes.fromhex(hexadecimal)) == text:
+            return key
+    return text
 
 
 def _read_history(delivery: Delivery, native: dict[str, str]) -> None:
@@ -230,6 +264,8 @@ def refusal(outgoing: Outgoing) -> str | None:
 
 def _properties(outgoing: Outgoing, plan: Plan | None) -> dict[str, str]:
     properties = escape_headers(outgoing.headers, _ESCAPED, prefix=_ESCAPE)
+    for name in _FOR_IMPORT:
+        properties.pop(name, None)
     if plan is None and Header.FAILURES not in properties:
         return properties
     count = properties.pop(Header.FAILURES, None)
@@ -254,16 +290,16 @@ def _properties(outgoing: Outgoing, plan: Plan | None) -> dict[str, str]:
 
 
 def build(outgoing: Outgoing, plan: Plan | None, tick: float, *, borrowed_schema: bool) -> Any:
-    """The message to send. A copy, which has a plan, keeps its original's native fields."""
+    """The message to send. A copy keeps its original's native fields."""
     properties = _properties(outgoing, plan)
     if borrowed_schema:
         properties[_BORROWED] = "1"
     fields = outgoing.properties or {}
-    body: bytes | None = outgoing.body
-    key: str | bytes | None = outgoing.key
-    ordering_key = fields.get("ordering_key")
+    body = None if not outgoing.body and _NULL in outgoing.headers else outgoing.body
+    key = _unless_edited(outgoing.key, outgoing.headers.get(_RAW_KEY))
+    ordering_key = _unless_edited(fields.get("ordering_key"), outgoing.headers.get(_RAW_ORDERING_KEY))
     event_time = round(fields["timestamp"].timestamp() * 1000) if "timestamp" in fields else 0
-    if plan and (original := outgoing.original):
+    if original := outgoing.original:
         message = original.receipt.message
         if not body and message.has_null_value():
             body = None
