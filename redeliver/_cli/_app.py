@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from redeliver._cli import demo, dlq, doctor, explain, export, run, send, status
+from redeliver._cli import console, demo, dlq, doctor, explain, export, run, send, status
 from redeliver._cli._output import ClosedPipe, warn, write
 from redeliver._cli._text import SafeFormatter, explain_error
 
@@ -22,7 +22,16 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (demo.demo, run.run, status.status, send.send, explain.explain, export.export, doctor.doctor):
+for _command in (
+    demo.demo,
+    run.run,
+    status.status,
+    console.console,
+    send.send,
+    explain.explain,
+    export.export,
+    doctor.doctor,
+):
     app.command()(_command)
 app.add_typer(dlq.app, name="dlq")
 

@@ -1,0 +1,186 @@
+"""Reads dead letters from the broker for all tabs at once.
+
+On several brokers a pass hides the letters from every other reader. So a source is read in one quick pass, never for a
+page that only refreshes itself, and the console's own passes take turns.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+import threading
+import time
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from starlette.exceptions import HTTPException
+
+from redeliver import BrokerUnavailable, DeadLetter, DeadLetters
+from redeliver_console._snapshot import Snapshot
+from redeliver_console._sources import Source, Sources
+from redeliver_console._text import explain
+
+_MOST_KEPT = 12
+_BATCH, _BATCH_BYTES = 500, 4 * 2**20
+_PAUSES = (0.5, 1.5)
+"""Seconds before each further try at a pass that missed letters."""
+
+_QUICK = 2.0
+_FRESH, _OLD = 30.0, 600.0
+
+
+class Stopped(Exception):
+    """Ends a pass between two letters."""
+
+
+class Scan:
+    """One reading of a source. Its own thread writes the fields; `expected` changes also after an action."""
+
+    def __init__(self, source: Source, expected: int | None) -> None:
+        self.id = secrets.token_hex(8)
+        self.source = source
+        self.snapshot = Snapshot()
+        self.expected = expected
+        """What the broker counts for as long as the snapshot is right."""
+
+        self.waiting = True
+        self.outdated = False
+        self.unknown = False
+        self.truncated: str | None = None
+        self.error: str | None = None
+        self.down = False
+        self.read_at = time.time()
+        self.took = 0.0
+        self.stop = threading.Event()
+        self.ended = threading.Event()
+
+    def differs_from(self, dead: int | None) -> bool:
+        return self.outdated or (None not in (dead, self.expected) and dead != self.expected)
+
+    def needs_repeating(self, dead: int | None) -> bool:
+        """A long scan is not repeated for each new letter, or nobody could page through a list that grows."""
+        age = time.time() - self.read_at
+        if self.error or self.unknown or self.outdated or age > _OLD:
+            return True
+        return self.took < _QUICK and (self.differs_from(dead) or age > _FRESH)
+
+
+class Reader:
+    def __init__(self, sources: Sources) -> None:
+        self._sources = sources
+        self._lock = threading.Lock()
+        self._scans: OrderedDict[str, Scan] = OrderedDict()
+        """The least recently used first. A replaced one stays for the tabs that still show it."""
+
+        self._latest: weakref.WeakValueDictionary[Source, Scan] = weakref.WeakValueDictionary()
+        self._turns: weakref.WeakValueDictionary[object, threading.Semaphore] = weakref.WeakValueDictionary()
+
+    def scan(self, source: Source, dead: int | None, *, again: bool | None = None) -> Scan:
+        """The source's latest scan. With `again` left out, a new one starts if that is worth its cost."""
+        with self._lock:
+            scan = self._latest.get(source)
+            if scan is not None and scan.id in self._scans:
+                if again is None:
+                    again = scan.needs_repeating(dead) and self._place(source) not in self._turns
+                if not (again and scan.ended.is_set()):
+                    self._scans.move_to_end(scan.id)
+                    return scan
+            self._latest[source] = scan = Scan(source, dead)
+            self._scans[scan.id] = scan
+            while len(self._scans) > _MOST_KEPT:
+                self._scans.popitem(last=False)[1].stop.set()
+        threading.Thread(target=self._run, args=(scan,), name="redeliver-console-scan", daemon=True).start()
+        return scan
+
+    def find(self, id: str) -> Scan | None:
+        with self._lock:
+            if id in self._scans:
+                self._scans.move_to_end(id)
+            return self._scans.get(id)
+
+    def shown(self, id: str) -> Scan:
+        """The scan that a page was made from."""
+        if (scan := self.find(id)) is None:
+            raise HTTPException(409, "The console no longer has the list that you saw, so nothing was done. Reload it.")
+        return scan
+
+    def note_removed(self, source: Source, marks: Sequence[int] | None) -> None:
+        """`None` if it is not known which letters are gone."""
+        with self._lock:
+            scans = [scan for scan in self._scans.values() if scan.source == source and not scan.waiting]
+        for scan in scans:
+            if marks is None or scan.snapshot.forget(marks) != len(marks):
+                scan.outdated = True
+            elif scan.expected is not None:
+                scan.expected -= len(marks)
+
+    @contextlib.contextmanager
+    def turn(self, source: Source, stop: threading.Event) -> Iterator[None]:
+        with self._lock:
+            turn = self._turns.setdefault(self._place(source), threading.Semaphore())
+        while not turn.acquire(timeout=0.1):
+            if stop.is_set():
+                raise Stopped
+        try:
+            yield
+        finally:
+            turn.release()
+
+    def close(self) -> None:
+        with self._lock:
+            scans, self._scans = list(self._scans.values()), OrderedDict()
+        for scan in scans:
+            scan.stop.set()
+        for scan in scans:
+            scan.ended.wait(10)
+
+    def _place(self, source: Source) -> object:
+        """Sources may share a dead-letter destination."""
+        return (source.policy and source.policy.dead_letter_for(source.name, source.subscription)) or source
+
+    def _run(self, scan: Scan) -> None:
+        try:
+            letters = self._sources.letters(scan.source)
+            scan.unknown = letters.exists() is False
+            if not scan.unknown:
+                for _ in tries(letters, scan.stop):
+                    with self.turn(scan.source, scan.stop):
+                        self._read(scan, letters)
+            scan.truncated = letters.truncated
+        except Stopped:
+            scan.error = "the reading was stopped"
+        except Exception as error:
+            scan.error, scan.down = explain(error), isinstance(error, BrokerUnavailable)
+        finally:
+            scan.waiting = False
+            scan.ended.set()
+
+    def _read(self, scan: Scan, letters: DeadLetters) -> None:
+        scan.waiting, scan.read_at = False, time.time()
+        scan.snapshot.clear()
+        batch: list[DeadLetter] = []
+        size = 0
+        each: Any = iter(letters)
+        with contextlib.closing(each):  # At once, because that gives the broker its letters back.
+            for letter in each:
+                if scan.stop.is_set():
+                    raise Stopped
+                batch.append(letter)
+                size += len(letter.message.body)
+                if len(batch) >= _BATCH or size >= _BATCH_BYTES:
+                    scan.snapshot.add(batch)
+                    batch, size = [], 0
+        scan.snapshot.add(batch)
+        scan.took = time.time() - scan.read_at
+
+
+def tries(letters: DeadLetters, stop: threading.Event) -> Iterator[None]:
+    """Yields once, and again while the pass that was made meanwhile missed letters: a rival reader may soon be done."""
+    yield
+    for pause in _PAUSES:
+        if letters.truncated:
+            if stop.wait(pause):
+                raise Stopped
+            yield

@@ -1,0 +1,96 @@
+"""Templates, links and error pages."""
+
+from __future__ import annotations
+
+import functools
+import secrets
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlencode
+
+import jinja2
+from markupsafe import Markup
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, RedirectResponse
+
+from redeliver import ConfigurationError
+from redeliver_console import _text
+
+_TITLES = {
+    400: "That can't be done",
+    403: "Not allowed",
+    404: "Not found",
+    409: "This page is out of date",
+    503: "The broker is not answering",
+}
+
+
+class Renderer:
+    def __init__(self, broker_url: str, *, read_only: bool) -> None:
+        self.read_only = read_only
+        self.csrf = secrets.token_urlsafe(24)
+        self._broker_url = broker_url
+        self._templates = jinja2.Environment(
+            loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+            autoescape=True,
+            auto_reload=False,
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+            finalize=_finalize,
+        )
+        self._templates.filters |= {
+            "number": _text.number,
+            "counted": _text.counted,
+            "moment": _text.moment,
+            "ago": _text.ago,
+            "span": _text.span,
+            "size": _text.size,
+        }
+
+    def page(self, request: Request, template: str, status: int = 200, **values: Any) -> HTMLResponse:
+        values |= {"broker": self._broker_url, "read_only": self.read_only, "csrf": self.csrf}
+        return self._render(request, template, status, values)
+
+    def problem(self, request: Request, error: Exception) -> HTMLResponse:
+        """It may go to somebody who has not signed in, so it says nothing about the broker."""
+        if isinstance(error, HTTPException):
+            status, detail = error.status_code, error.detail
+        else:
+            status, detail = 400 if isinstance(error, ConfigurationError) else 503, _text.explain(error)
+        if status == 401:
+            kept = [pair for pair in request.query_params.multi_items() if pair[0] != "token"]
+            response = self._render(request, "sign_in.html", 401, {"detail": detail, "kept": kept})
+            response.headers["www-authenticate"] = "Bearer"
+            return response
+        detail = "There is no such page." if detail == "Not Found" else detail
+        values = {"title": _TITLES.get(status, _TITLES[400]), "detail": detail}
+        return self._render(request, "problem.html", status, values)
+
+    def _render(self, request: Request, template: str, status: int, values: dict[str, Any]) -> HTMLResponse:
+        html = self._templates.get_template(template).render(link=functools.partial(link, request), **values)
+        return HTMLResponse(html.encode(errors="replace"), status)
+
+
+def _finalize(value: object) -> object:
+    """All text passes here, so no template can forget. `|e` opts out, for a form's value that must come back."""
+    return _text.presentable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def root_of(request: Request) -> str:
+    return str(request.scope.get("root_path", "")).rstrip("/")
+
+
+def link(request: Request, path: str, *groups: dict[str, Any], **more: Any) -> Markup:
+    return Markup.escape(_address(request, path, *groups, more))
+
+
+def redirect(request: Request, path: str, *groups: dict[str, Any]) -> RedirectResponse:
+    return RedirectResponse(_address(request, path, *groups), 303)
+
+
+def _address(request: Request, path: str, *groups: dict[str, Any]) -> str:
+    merged = {name: value for group in groups for name, value in group.items()}
+    query = urlencode({name: value for name, value in merged.items() if value not in (None, "")}, errors="replace")
+    return f"{quote(root_of(request))}{path}{'?' * bool(query)}{query}"

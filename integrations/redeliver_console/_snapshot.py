@@ -1,0 +1,222 @@
+"""A copy of one source's dead letters, which pages search, group and choose from without going to the broker.
+
+It is an unnamed SQLite database. That spills into a temporary file which no other process can open, so memory stays
+flat however many letters there are, and nothing is left behind.
+"""
+
+from __future__ import annotations
+
+import array
+import functools
+import hashlib
+import json
+import sqlite3
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import Any
+
+from redeliver import DeadLetter
+from redeliver_console._query import Query, seconds
+from redeliver_console._text import field
+
+_LARGEST_BODY, _ROOM_FOR_BODIES, _START_OF_BODY = 2**20, 256 * 2**20, 4096
+_PREVIEW = 240
+_SCHEMA = """
+PRAGMA journal_mode = OFF;
+CREATE TABLE letters (serial INTEGER PRIMARY KEY, mark INTEGER, cause TEXT, reason TEXT, failed_at REAL, is_foreign);
+CREATE TABLE details (serial INTEGER PRIMARY KEY, id TEXT, words TEXT, fields TEXT, body BLOB);
+CREATE TABLE hits (serial INTEGER PRIMARY KEY);
+CREATE TABLE gone (mark INTEGER PRIMARY KEY);
+"""
+
+
+def mark_of(letter: DeadLetter) -> int:
+    """Tells a letter from all others, also from the same message after it has failed again. It lasts one process."""
+    return hash(letter)
+
+
+class Snapshot:
+    """Any thread may use it. Letters only get higher serials, so `upto` names what a page saw while more came in."""
+
+    def __init__(self) -> None:
+        self._database = sqlite3.connect("", check_same_thread=False)
+        weakref.finalize(self, self._database.close)
+        self._database.executescript(_SCHEMA)
+        self._database.create_function("has", 3, _has, deterministic=True)
+        self._lock = threading.Lock()
+        self._room = _ROOM_FOR_BODIES
+        self._searched = ("", 0)
+        self.upto = 0
+        self.count = 0
+        self.cut = 0
+        """How many bodies are kept only in part."""
+
+    def add(self, letters: Sequence[DeadLetter]) -> None:
+        rows, details = [], []
+        for serial, letter in enumerate(letters, self.upto + 1):
+            message, cause = letter.message, _cause(letter.error_type, letter.call_site)
+            body = message.body[: _LARGEST_BODY if self._room > 0 else _START_OF_BODY]
+            self._room -= len(body)
+            self.cut += len(body) < len(message.body)
+            fields = _fields(letter)
+            words = [message.id, message.key, letter.error_type, letter.error_message, letter.call_site]
+            words += [f"{name}={value}" for name, value in fields["headers"] + fields["properties"]]
+            rows.append((serial, mark_of(letter), cause, letter.reason, fields["failed_at"], message.source is None))
+            searched = _storable("\n".join(filter(None, words)).casefold())
+            details.append((serial, _storable(message.id), searched, json.dumps(fields), body))
+        with self._lock, self._database:
+            self._database.executemany("INSERT INTO letters VALUES (?, ?, ?, ?, ?, ?)", rows)
+            self._database.executemany("INSERT INTO details VALUES (?, ?, ?, ?, ?)", details)
+            self.upto += len(rows)
+            self.count += len(rows)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._database.executescript("DELETE FROM letters; DELETE FROM details")
+            self._room, self.count, self.cut = _ROOM_FOR_BODIES, 0, 0
+
+    def forget(self, marks: Iterable[int]) -> int:
+        with self._lock, self._database as database:
+            database.executemany("INSERT OR IGNORE INTO gone VALUES (?)", ((mark,) for mark in marks))
+            removed = database.execute("DELETE FROM letters WHERE mark IN gone").rowcount
+            database.execute("DELETE FROM gone")
+            self.count -= removed
+            return removed
+
+    def select(self, query: Query, upto: int | None = None, serials: Sequence[int] | None = None) -> Selection:
+        return Selection(self, query, self.upto if upto is None else min(upto, self.upto), serials)
+
+    def letter(self, serial: int) -> dict[str, Any] | None:
+        sql = "SELECT serial, cause, fields, body FROM letters JOIN details USING (serial) WHERE serial = ?"
+        for _, cause, fields, body in self.rows(sql, [serial]):
+            return {**json.loads(fields), "serial": serial, "cause": cause, "body": body}
+        return None
+
+    def serials_of(self, id: str) -> list[tuple[int, float | None]]:
+        """The letters with this id and when they failed, the latest first."""
+        sql = (
+            "SELECT serial, failed_at FROM details JOIN letters USING (serial) WHERE id = ? ORDER BY 2 DESC LIMIT 1000"
+        )
+        return self.rows(sql, [_storable(id)])
+
+    def rows(self, sql: str, values: Sequence[object], *, search: str = "", into: Any = None) -> Any:
+        """`search` fills the table `hits` first. With `into`, only the first column is kept, in that array."""
+        with self._lock, self._database as database:
+            if search:
+                self._search(search.casefold())
+            cursor = database.execute(sql, values)
+            if into is None:
+                return cursor.fetchall()
+            into.extend(row[0] for row in cursor)
+            return into
+
+    def _search(self, text: str) -> None:
+        """A page asks several questions about one search, so its hits are kept."""
+        last, upto = self._searched
+        if last != text:
+            self._database.execute("DELETE FROM hits")
+            upto = 0
+        sql = "INSERT INTO hits SELECT serial FROM details WHERE serial > ? AND has(words, body, ?)"
+        self._database.execute(sql, (upto, _storable(text)))
+        self._searched = text, self.upto
+
+
+class Selection:
+    """The letters of a snapshot that one page shows, or one action takes."""
+
+    def __init__(self, snapshot: Snapshot, query: Query, upto: int, serials: Sequence[int] | None) -> None:
+        self.upto = upto
+        self._snapshot, self._search = snapshot, query.q
+        tests = {
+            "serial <= ?": upto,
+            "cause = ?": query.cause or None,
+            "reason = ?": query.reason or None,
+            "failed_at >= ?": seconds(query.since),
+            "failed_at < ?": seconds(query.until),
+        }
+        self._values = [value for value in tests.values() if value is not None]
+        self._where = " AND ".join(test for test, value in tests.items() if value is not None)
+        self._where += " AND serial IN hits" * bool(query.q)
+        if serials is not None:
+            self._where += f" AND serial IN ({', '.join('?' * len(serials))})"
+            self._values += serials
+
+    def totals(self) -> tuple[int, float | None, float | None]:
+        """The count, and the first and the last time of failure."""
+        count, first, last = self._ask("count(*), min(failed_at), max(failed_at)")[0]
+        return count, first, last
+
+    def page(self, offset: int, size: int) -> list[dict[str, Any]]:
+        found = self._ask("serial", f"ORDER BY failed_at DESC, serial DESC LIMIT {size:d} OFFSET {offset:d}")
+        letters = filter(None, (self._snapshot.letter(serial) for (serial,) in found))
+        return [{**letter, "body": letter["body"][:_PREVIEW]} for letter in letters]
+
+    def causes(self, most: int) -> list[dict[str, Any]]:
+        """The largest groups, each with one of its letters."""
+        columns = "max(serial), count(*), min(failed_at), max(failed_at), group_concat(DISTINCT reason)"
+        rest = f"GROUP BY cause ORDER BY 2 DESC, cause LIMIT {most:d}"
+        return [
+            {**letter, "body": b"", "count": count, "first": first, "last": last, "reasons": reasons.split(",")}
+            for serial, count, first, last, reasons in self._ask(columns, rest)
+            if (letter := self._snapshot.letter(serial))
+        ]
+
+    def count_causes(self) -> int:
+        return int(self._ask("count(DISTINCT cause)")[0][0])
+
+    def histogram(self, step: int, causes: Sequence[str]) -> list[tuple[str | None, int, int]]:
+        """A count for each cause and each step since 1970. The causes that are not named are counted under `None`."""
+        named = f"CASE WHEN cause IN ({', '.join('?' * len(causes))}) THEN cause END"
+        columns = f"{named}, CAST(failed_at / {step:d} AS INTEGER), count(*)"
+        return list(self._ask(columns, "AND failed_at IS NOT NULL GROUP BY 1, 2", first=causes))
+
+    def marks(self, *, foreign: bool) -> array.array[int]:
+        """In ascending order."""
+        marks: array.array[int] = self._ask("mark", f"AND is_foreign = {foreign:d} ORDER BY 1", into=array.array("q"))
+        return marks
+
+    def _ask(self, columns: str, rest: str = "", *, first: Sequence[object] = (), into: Any = None) -> Any:
+        sql = f"SELECT {columns} FROM letters WHERE {self._where} {rest}"
+        return self._snapshot.rows(sql, [*first, *self._values], search=self._search, into=into)
+
+
+def _fields(letter: DeadLetter) -> dict[str, Any]:
+    message = letter.message
+    return {
+        "id": message.id,
+        "key": message.key,
+        "content_type": message.content_type,
+        "foreign": message.source is None,
+        "size": len(message.body),
+        "headers": [field(*header) for header in message.headers.items()],
+        "properties": [field(*pair) for pair in message.properties.items()],
+        "reason": letter.reason,
+        "attempts": letter.attempts,
+        "error_type": letter.error_type,
+        "error_message": letter.error_message,
+        "call_site": letter.call_site,
+        "traceback": letter.traceback,
+        "host": letter.host,
+        "first_failed_at": _seconds(letter.first_failed_at),
+        "failed_at": _seconds(letter.failed_at),
+        "edited_at": _seconds(message.edited_at),
+    }
+
+
+def _seconds(time: datetime | None) -> float | None:
+    return None if time is None else time.timestamp()
+
+
+@functools.lru_cache(maxsize=256)
+def _cause(error_type: str | None, call_site: str | None) -> str:
+    return hashlib.sha256(ascii((error_type or None, call_site or None)).encode()).hexdigest()[:10]
+
+
+def _storable(text: str) -> str:
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def _has(words: str, body: bytes, text: str) -> bool:
+    return text in words or text in body.decode(errors="replace").casefold()
