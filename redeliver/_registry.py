@@ -10,7 +10,7 @@ from redeliver._errors import ConfigurationError
 from redeliver._refused import refusal
 
 if TYPE_CHECKING:
-    from redeliver.adapter import Adapter
+    from redeliver.adapter._interface import Adapter
 
 _GROUP = "redeliver.adapters"
 _DISTRIBUTION = "redeliver-mq"

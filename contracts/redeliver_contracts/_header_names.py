@@ -16,8 +16,8 @@ _STEMS = (
     "ack attempts bcc cc content-encoding content-length content-type correlation-id count dedup dedup-id "
     "deduplication-id delay deliver-after deliver-at deliver-at-time deliveries delivery-count destination due "
     "expiration expire expires expires-at expiry group group-id id key max-deliveries message-id msg-id not-before "
-    "partition persistent priority queue receipt redelivered reply-to retries route routing-key schedule scheduled-time "
-    "subscription timestamp topic ttl type visible-at"
+    "partition persistent priority queue receipt redelivered reply-to retries route routing-key schedule "
+    "scheduled-time subscription timestamp topic ttl type visible-at"
 )
 _OF_KNOWN_BROKERS = (
     "AMQ_SCHEDULED_CRON AMQ_SCHEDULED_DELAY AMQ_SCHEDULED_REPEAT AWS.TraceHeader BCC CC DELAY DELAY_TIME JMSExpiration "

@@ -2,13 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Collection, Mapping
 from typing import Any
-
-import pytest
-
-from redeliver_contracts._rig import Rig
 
 
 class Hooks:
@@ -49,10 +44,3 @@ class Hooks:
     def worker_options(self, *, subscription: str | None, ordered: bool) -> object:
         """The `options=` of `worker`, `declare` and `dead_letters`."""
         return None
-
-    @pytest.fixture
-    def rig(self, broker_url: str, tmp_path: Path, request: pytest.FixtureRequest) -> Iterator[Rig]:
-        """The connections, workers and processes of one case."""
-        rig = Rig(self, broker_url, tmp_path, request)
-        yield rig
-        rig.close()

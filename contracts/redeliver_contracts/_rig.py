@@ -1,97 +1,43 @@
-"""One case's connections, its waiting and checking, and its clean-up."""
+"""What a case is given: the harness, new sources, and the faults that it can cause."""
 
 from __future__ import annotations
 
 import os
 import re
-import reprlib
-import threading
-import time
-import uuid
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol
+from typing import Any
 
 import pytest
 
 import redeliver
 from redeliver import RedeliverError, RedeliveryPolicy
-from redeliver.adapter import Adapter, Capabilities, find_adapter
 from redeliver_contracts._behaviour import waits
+from redeliver_contracts._harness import Harness
+from redeliver_contracts._hooks import Hooks
 from redeliver_contracts._proxy import Proxy
 from redeliver_contracts._source import Source
-from redeliver_contracts._tap import Intercept, tapped
-
-if TYPE_CHECKING:
-    from redeliver_contracts._hooks import Hooks
 
 __tracebackhide__ = True
 
-_brief = reprlib.Repr()
-_brief.maxlist = _brief.maxtuple = _brief.maxset = _brief.maxdict = 24
-_brief.maxstring = _brief.maxother = 300
 
-
-class Witness(Protocol):
-    """A worker, in this process or another, that a failure's report quotes."""
-
-    @property
-    def broken(self) -> bool:
-        """It ended by itself, so waiting is pointless."""
-
-    def account(self) -> str: ...
-
-
-class Rig:
+class Rig(Harness):
     def __init__(self, hooks: Hooks, url: str, folder: Path, request: pytest.FixtureRequest) -> None:
-        self.hooks = hooks
-        self.url = url
-        self.folder = folder
-        self.state_dir = folder / "state"
-        self.factory = find_adapter(url.partition("://")[0].lower())
-        self.witnesses: list[Witness] = []
-        self.cleanup = ExitStack()
+        super().__init__(hooks, url, folder)
         self._request = request
-        self._gates: list[threading.Event] = []
 
-    def close(self) -> None:
-        for gate in self._gates:
-            gate.set()
-        self.cleanup.close()
+    def queue(self, policy: RedeliveryPolicy | None = None) -> Source:
+        return Source(self, self.hooks.queue_source(self.name()), policy or waits(0)).declare()
 
-    def settings(self, *, short_lease: bool = False) -> dict[str, Any]:
-        return {**self.hooks.connect_settings(), **(self.hooks.short_lease_settings() if short_lease else {})}
+    def subscriptions(self, policy: RedeliveryPolicy, *names: str) -> list[Source]:
+        self.needs("subscriptions")
+        source = self.hooks.fan_out_source(self.name())
+        return [Source(self, source, policy, subscription=name).declare() for name in names]
 
-    def connect(self, *, short_lease: bool = False) -> redeliver.Broker:
-        return self.cleanup.enter_context(redeliver.connect(self.url, **self.settings(short_lease=short_lease)))
-
-    def tap(self, intercept: Intercept | None = None, *, short_lease: bool = False, **lowered: Any) -> redeliver.Broker:
-        adapter = self.factory(self.url, **self.settings(short_lease=short_lease))
-        return self.cleanup.enter_context(tapped(adapter, intercept, **lowered))
-
-    @cached_property
-    def broker(self) -> redeliver.Broker:
-        return self.connect()
-
-    @cached_property
-    def adapter(self) -> Adapter:
-        """A connection with no engine on it."""
-        return self.open_adapter()
-
-    def open_adapter(self, *, short_lease: bool = False) -> Adapter:
-        adapter = self.factory(self.url, **self.settings(short_lease=short_lease))
-        self.cleanup.callback(adapter.close)
-        return adapter
-
-    @property
-    def capabilities(self) -> Capabilities:
-        return self.broker.capabilities
-
-    def needs(self, capability: str) -> None:
-        if not getattr(self.capabilities, capability):
-            pytest.skip(f"the adapter declares Capabilities.{capability}=False")
+    def ordered_queue(self, policy: RedeliveryPolicy) -> Source:
+        self.needs("ordering")
+        return Source(self, self.hooks.ordered_source(self.name()), policy, ordered=True).declare()
 
     def fixture(self, name: str) -> Callable[..., Any]:
         """An optional fixture. A default of ours on the class would hide one in the author's module or conftest."""
@@ -127,77 +73,17 @@ class Rig:
                 return proxy
         return None
 
-    def at_once(self, calls: Mapping[str, Callable[[], object]], guarantee: str) -> dict[str, object]:
-        """What each call returned or raised. They run side by side, so that their timeouts overlap."""
-        outcomes: dict[str, object] = {}
 
-        def run(name: str) -> None:
-            try:
-                outcomes[name] = calls[name]()
-            except Exception as error:
-                outcomes[name] = error
-
-        for name in calls:
-            threading.Thread(target=run, args=(name,), name=f"contract-{name}", daemon=True).start()
-        self.wait(
-            lambda: len(outcomes) == len(calls), guarantee, lambda: f"{sorted({*calls} - {*outcomes})} still running"
-        )
-        return outcomes
-
-    def name(self) -> str:
-        return f"contract-{uuid.uuid4().hex[:16]}"
-
-    def queue(self, policy: RedeliveryPolicy | None = None) -> Source:
-        return Source(self, self.hooks.queue_source(self.name()), policy or waits(0)).declare()
-
-    def subscriptions(self, policy: RedeliveryPolicy, *names: str) -> list[Source]:
-        self.needs("subscriptions")
-        source = self.hooks.fan_out_source(self.name())
-        return [Source(self, source, policy, subscription=name).declare() for name in names]
-
-    def ordered_queue(self, policy: RedeliveryPolicy) -> Source:
-        self.needs("ordering")
-        return Source(self, self.hooks.ordered_source(self.name()), policy, ordered=True).declare()
-
-    def count(self, full: int, *, least: int = 6) -> int:
-        return max(least, round(full * self.hooks.scale))
-
-    def gate(self) -> threading.Event:
-        """Something for a handler to block on. It opens at the end of the case, so that workers can stop."""
-        self._gates.append(threading.Event())
-        return self._gates[-1]
-
-    def wait(
-        self, condition: Callable[[], object], guarantee: str, seen: Callable[[], object], *, extra: float = 0.0
-    ) -> None:
-        """`extra` is time that the case itself makes the condition take."""
-        limit = self.hooks.patience + extra
-        deadline = time.monotonic() + limit
-        while not condition():
-            if any(witness.broken for witness in self.witnesses):
-                self.fail(guarantee, f"a worker ended by itself, with {_show(seen())}")
-            if time.monotonic() > deadline:
-                self.fail(guarantee, f"after {limit:g} s, {_show(seen())}")
-            time.sleep(0.01)
-
-    def check(self, holds: object, guarantee: str, seen: object) -> None:
-        if not holds:
-            self.fail(guarantee, _show(seen))
-
-    def equal(self, seen: object, expected: object, guarantee: str) -> None:
-        if seen != expected:
-            self.fail(guarantee, f"{_brief.repr(seen)}\nExpected: {_brief.repr(expected)}")
-
-    def fail(self, guarantee: str, seen: str) -> NoReturn:
-        accounts = "".join(f"\nWorker {n}: {witness.account()}" for n, witness in enumerate(self.witnesses, 1))
-        raise AssertionError(f"Broken guarantee: {guarantee}.\nSeen: {seen}{accounts}")
+class WithRig(Hooks):
+    @pytest.fixture
+    def rig(self, broker_url: str, tmp_path: Path, request: pytest.FixtureRequest) -> Iterator[Rig]:
+        """The connections, workers and processes of one case."""
+        rig = Rig(self, broker_url, tmp_path, request)
+        yield rig
+        rig.close()
 
 
 def place_of(url: str) -> str | None:
     """The URL's `host:port`, if it has just one."""
     match = re.match(r"[^:]+://(?:[^/?]*@)?([\w.-]+:[0-9]+)(?:[/?][^;]*)?$", url)
     return match[1] if match else None
-
-
-def _show(seen: object) -> str:
-    return seen if isinstance(seen, str) else _brief.repr(seen)

@@ -5,15 +5,13 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 
-from redeliver import Event, Failure, Listener, Message
+from redeliver import Broker, Event, Failure, Listener, Message
 from redeliver_contracts._guarantees import DELIVERED, EXACT_BUDGET, NEVER_EARLY, NO_DUPLICATES, NO_LOSS
-
-if TYPE_CHECKING:
-    from redeliver_contracts._source import Source
+from redeliver_contracts._harness import Harness
 
 __tracebackhide__ = True
 
@@ -39,7 +37,9 @@ class Call:
 class Run:
     def __init__(
         self,
-        source: Source,
+        rig: Harness,
+        broker: Broker,
+        source: str,
         behaviour: Callable[[Message], object],
         *,
         decode: Callable[[bytes], Any] | None = None,
@@ -49,7 +49,7 @@ class Run:
     ) -> None:
         self.calls: list[Call] = []
         self._events: list[Event] = []
-        self._rig = rig = source.rig
+        self._rig = rig
         self._stopped = False
 
         def handle(message: Message) -> None:
@@ -66,13 +66,11 @@ class Run:
             if on_event:
                 on_event(event)
 
-        self.worker = source.broker.worker(
-            source.name,
+        self.worker = broker.worker(
+            source,
             Listener(handle, decode=decode, on_error=on_error),
-            ordered=source.ordered,
             state_dir=rig.state_dir,
             on_event=record,
-            **source.arguments,
             **settings,
         )
         self.worker.__enter__()

@@ -6,7 +6,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 
@@ -15,18 +15,16 @@ from redeliver import BrokerUnavailable, DeadLetter, Message, PublishError, Rede
 from redeliver.adapter import Adapter, Consumer, Delivery, Outgoing, Route
 from redeliver_contracts._behaviour import as_named, fail, succeed, waits
 from redeliver_contracts._guarantees import DELIVERED, LETTERS_KEPT, NO_LOSS, OWN_ERRORS, RETRIED, SETTLED
+from redeliver_contracts._harness import Harness
 from redeliver_contracts._run import Run
 from redeliver_contracts._tap import Step, id_of
-
-if TYPE_CHECKING:
-    from redeliver_contracts._rig import Rig
 
 __tracebackhide__ = True
 
 
 @attrs.frozen
 class Source:
-    rig: Rig
+    rig: Harness
     name: str
     policy: RedeliveryPolicy
     subscription: str | None = None
@@ -85,7 +83,7 @@ class Source:
         self.rig.equal(list(results), [None], "Adapter.send confirms a message, whatever the library's headers say")
 
     def start(self, behaviour: Callable[[Message], object] = as_named, **settings: Any) -> Run:
-        return Run(self, behaviour, **settings)
+        return Run(self.rig, self.broker, self.name, behaviour, ordered=self.ordered, **self.arguments, **settings)
 
     def fail_once(self) -> Run:
         """Have a worker of its own fail the one waiting message and stop, however soon the retry is due."""

@@ -35,7 +35,7 @@ class Capabilities:
     """Messages live outside the process, so they outlast it and other processes see them."""
 
     counts_deliveries: bool = False
-    """`Delivery.redeliveries` is a true count, not only a flag."""
+    """`Delivery.redeliveries` is a true count, not only a flag. A release may count or not; a death must."""
 
     typed_headers: bool = False
     """Header values may be other than text."""

@@ -1,14 +1,19 @@
 """Each broken adapter fails the case that is named here, for the guarantee that it breaks."""
 
+import inspect
 import uuid
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 
 import pytest
 
 import redeliver_contracts
-from redeliver.adapter import register
+from redeliver.adapter import Outgoing, find_adapter, register
 from redeliver_contracts._rig import Rig
 from tests.contracts import broken_adapters as broken
+from tests.contracts import broken_networked as network
+from tests.contracts import broken_operations as operations
+from tests.contracts import broken_storage as storage
+from tests.contracts import networked
 
 CAUGHT_BY = {
     broken.AcksCumulatively: ("an_ack_removes_that_message_only", "leaves the other held messages alone"),
@@ -35,14 +40,116 @@ CAUGHT_BY = {
     broken.SwallowsAReservedHeader: ("reserved_names_and_nuls_arrive_as_text_or_are_refused", "stay as they were"),
     broken.TreatsBodiesAsText: ("empty_binary_and_large_bodies_arrive_unchanged", "stay as they were published"),
     broken.TrimsHeaders: ("generated_bodies_headers_and_keys_arrive_unchanged", "stay as they were published"),
+    storage.AcksOnlyTenAtATime: ("close_finishes_acks_releases_and_removals", "ack removes every message"),
+    storage.ChangesWhatItSends: ("a_delivery_is_what_was_sent_and_send_changes_nothing", "as they were"),
+    storage.ConfirmsWhatIsTooLarge: ("each_result_is_true_beside_a_doubtful_message", "has stored the message"),
+    storage.CountsTheFirstDelivery: ("a_delivery_is_what_was_sent_and_send_changes_nothing", "no redeliveries"),
+    storage.CutsKeysToItsOwnField: ("the_longest_id_and_key_are_carried", "as they were published"),
+    storage.DeduplicatesPublishesById: ("the_same_id_and_body_twice_are_two_messages", "nothing is deduplicated"),
+    storage.DelaysOnlyPublishes: ("no_delay_is_rounded_down_or_overflows", "is held"),
+    storage.DropsAfterFiveDeliveries: ("the_broker_has_no_limit_of_its_own_on_deliveries", "this is delivery 6"),
+    storage.DropsBufferedAcksOnClose: ("close_finishes_acks_releases_and_removals", "still buffered"),
+    storage.DropsPropertiesFromCopies: ("properties_outlast_retries_and_a_redrive", "copies keep them"),
+    storage.FailsABatchThatWasPartlyStored: ("each_result_is_true_beside_a_doubtful_message", "is a PublishUnknown"),
+    storage.ForgetsARejectedMessage: ("a_broker_that_retries_by_itself_sends_a_rejected_message_again", "reject"),
+    storage.GivesEachWorkerASubscription: (
+        "workers_of_one_subscription_compete_and_a_delayed_message_reaches_all",
+        "once",
+    ),
+    storage.GivesOneResultForABatch: ("a_backlog_is_kept_whole_or_refused", "one result for each"),
+    storage.HasAFlagForACount: ("the_count_of_deliveries_rises_with_each_death", "not a flag"),
+    storage.HidesTheBrokersHeaderAndTheUsersToo: (
+        "headers_that_this_broker_may_obey_arrive_as_text_or_are_refused",
+        "obeys",
+    ),
+    storage.IsNotDurable: ("letters_outlast_a_reader_that_dies", "a dead letter stays"),
+    storage.KeepsAThousandLetters: ("many_dead_letters_are_kept_whole_or_refused", "keeps every letter"),
+    storage.LosesDeliveriesWithoutAWord: ("revoked_names_exactly_what_a_new_worker_takes_away", "took back"),
+    storage.MergesLikeNames: ("sources_with_like_names_stay_apart_or_are_refused", "two destinations"),
+    storage.ObeysAHeaderOfItsOwn: ("headers_that_this_broker_may_obey_arrive_as_text_or_are_refused", "obeys"),
+    storage.OverflowsALongDelay: ("no_delay_is_rounded_down_or_overflows", "longest_delay"),
+    storage.PretendsToWake: ("wake_ends_a_receive", "ends it"),
+    storage.RaisesAtAnUnreadableMessage: (
+        "an_unreadable_message_is_dead_lettered_and_the_worker_goes_on",
+        "unreadable",
+    ),
+    storage.RaisesFromALateWake: ("wake_is_harmless_however_often_and_after_close", "never raises"),
+    storage.RenewsOnlyTenLeases: ("a_slow_handler_keeps_its_message_and_its_connection", "nobody else gets"),
+    storage.ReordersABatch: ("a_batch_keeps_its_order", "in their order"),
+    storage.RevokesWhatItStillHolds: ("revoked_names_exactly_what_a_new_worker_takes_away", "and no others"),
+    storage.RoundsDelaysDown: ("no_delay_is_rounded_down_or_overflows", "Capabilities.early"),
+    storage.SharesAKeyBetweenWorkers: ("a_second_worker_does_not_share_a_key", "holds an earlier one"),
+    storage.TakesAnErrorReplyForAConfirm: ("a_backlog_is_kept_whole_or_refused", "a full destination refuses"),
+    storage.TakesAnErrorReplyFromASmallQueueForAConfirm: ("a_full_destination_refuses", "a refusal is a PublishError"),
+    storage.TakesFewHeaders: ("headers_up_to_the_declared_limits_are_carried", "max_headers_size"),
+    storage.TakesLessThanItsHeaderSize: ("headers_up_to_the_declared_limits_are_carried", "max_header_size"),
+    storage.TakesLessThanItsMessageSize: ("a_body_just_under_the_limit_is_retried_and_dead_lettered", "as they were"),
+    storage.TurnsTypedHeadersIntoText: ("typed_headers_keep_their_types", "as they were published"),
+    storage.WaitsToFillItsLimit: (
+        "receive_keeps_to_its_timeout_and_does_not_wait_to_fill_its_limit",
+        "has one message",
+    ),
+    operations.ChecksByConsuming: ("check_and_explain_give_text_and_change_nothing", "as they were"),
+    operations.CountsRetriesAsReady: ("counts_are_true_and_read_no_message", "is true, or None"),
+    operations.CountsZeroForUnknown: ("counts_are_true_and_read_no_message", "is true, or None"),
+    operations.DeclaresToBrowse: ("looking_at_an_unknown_source_makes_nothing", "make nothing"),
+    operations.DeclaresToCount: ("looking_at_an_unknown_source_makes_nothing", "make nothing"),
+    operations.DeniesASource: ("a_source_in_use_exists_and_is_listed_without_its_helpers", "in use exists"),
+    operations.DropsRemovalsOnClose: ("close_finishes_acks_releases_and_removals", "finishes the removals"),
+    operations.HidesWhatAnotherReaderHolds: ("a_pass_beside_another_reader_is_complete_or_says_so", "truncated"),
+    operations.ImportsLettersWithoutTheirHistory: ("an_imported_letter_is_whole", "a whole letter"),
+    operations.ListsDeadLettersAsSources: ("a_source_in_use_exists_and_is_listed_without_its_helpers", "no retry or"),
+    operations.PutsLettersBackOnClose: ("letters_outlast_a_reader_that_dies", "its reader dies"),
+    operations.RedrivesTheOldBody: (
+        "an_edited_letter_has_its_new_body_and_reaches_only_its_subscription",
+        "not those of",
+    ),
+    operations.SkipsLettersAfterARemoval: (
+        "a_pass_reads_each_letter_once_and_removes_from_any_batch",
+        "each letter once",
+    ),
+    operations.WarnsAfterACompletePass: ("a_pass_reads_each_letter_once_and_removes_from_any_batch", "complete pass"),
+    operations.WarnsWithoutACure: ("check_and_explain_give_text_and_change_nothing", "has a cure"),
+    operations.WearsLettersOut: ("a_letter_outlasts_any_number_of_readers", "a dead letter stays"),
+    network.ConfirmsDeadLettersInAnOutage: (
+        "every_method_fails_with_the_librarys_exceptions_in_an_outage",
+        "has stored",
+    ),
+    network.ConnectsLazily: ("connecting_to_no_broker_fails_clearly", "the constructor fails"),
+    network.CountsZeroInAnOutage: ("every_method_fails_with_the_librarys_exceptions_in_an_outage", "never 0"),
+    network.LeaksDescriptors: ("close_leaves_no_threads_or_descriptors", "closes the sockets"),
+    network.LeaksItsClientsExceptionAtConnect: ("connecting_to_no_broker_fails_clearly", "only redeliver's exceptions"),
+    network.LeaksItsClientsExceptionInAck: (
+        "every_method_fails_with_the_librarys_exceptions_in_an_outage",
+        "ends the worker",
+    ),
+    network.MarksOnlySomeSocketsForAFork: ("a_handlers_child_does_not_keep_a_dead_workers_message", "drop_after_fork"),
+    network.SharesItsConnectionWithAChild: ("parent_and_children_publish_side_by_side", "shares no connection"),
+    network.ShowsThePasswordInAnError: ("connecting_to_no_broker_fails_clearly", "a password never"),
+    network.ShowsThePasswordInExplain: ("the_password_is_never_shown", "a password never"),
+    network.TakesARefusedLoginForAnOutage: ("the_password_is_never_shown", "AuthenticationError"),
+    network.TakesNoAnswerForARefusal: ("a_lost_confirm_is_reported_as_unknown", "is a PublishUnknown"),
+    network.WaitsForEver: ("connecting_to_no_broker_fails_clearly", "without a limit"),
 }
-DURABLE = {broken.ConfirmsWhatIsOnlyBuffered, broken.ForgetsRetriesInARestart}
+DURABLE = {
+    broken.ConfirmsWhatIsOnlyBuffered,
+    broken.ForgetsRetriesInARestart,
+    storage.HasAFlagForACount,
+    operations.PutsLettersBackOnClose,
+}
 
 
 class Impatient(redeliver_contracts.AdapterContract):
     patience = 2.0
     lease = 0.3
-    scale = 0.1
+    scale = 0.25
+
+
+class ImpatientOnANetwork(Impatient):
+    patience = 4.0
+
+    def short_lease_settings(self):
+        return {"timeout": 1}
 
 
 @pytest.fixture
@@ -72,21 +179,48 @@ def black_hole(fault):
     return swallow
 
 
-@pytest.mark.parametrize("adapter", CAUGHT_BY, ids=lambda adapter: adapter.__name__)
-def test_a_broken_adapter_is_caught(adapter, tmp_path, request):
-    case, guarantee = CAUGHT_BY[adapter]
+@pytest.fixture
+def small_source():
+    return lambda: "small"
+
+
+@pytest.fixture
+def write_unreadable(url):
+    def write(source):
+        with closing(find_adapter("broken")(url)) as adapter:
+            adapter.send(source, [Outgoing(b"\xff", {}, "")])
+
+    return write
+
+
+@pytest.fixture
+def url(adapter, tmp_path):
     register("broken", adapter)
-    url = f"sqlite:///{tmp_path}/broker.db" if adapter in DURABLE else f"memory://{uuid.uuid4().hex}"
-    contract = Impatient()
-    rig = Rig(contract, f"broken://{url}", tmp_path, request)
+    if issubclass(adapter, networked.Networked):
+        with networked.serving("broken") as url:
+            yield url
+    else:
+        yield f"broken://sqlite:///{tmp_path}/b.db" if adapter in DURABLE else f"broken://memory://{uuid.uuid4().hex}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("adapter", CAUGHT_BY, ids=lambda adapter: adapter.__name__)
+def test_a_broken_adapter_is_caught(adapter, url, tmp_path, request):
+    case, guarantee = CAUGHT_BY[adapter]
+    contract = ImpatientOnANetwork() if issubclass(adapter, networked.Networked) else Impatient()
+    method = getattr(contract, f"test_{case}")
+    rig = Rig(contract, url, tmp_path, request)
     try:
-        with pytest.raises(AssertionError, match=rf"^Broken guarantee: .*{guarantee}.*\.\nSeen: \S"):
-            getattr(contract, f"test_{case}")(rig)
+        with pytest.raises(AssertionError, match=rf"^Broken guarantee: .*{guarantee}.*\.\nSeen: \S") as caught:
+            method(rig, *map(request.getfixturevalue, list(inspect.signature(method).parameters)[1:]))
     except pytest.skip.Exception as skip:
         pytest.fail(f"the case was skipped: {skip}")
     finally:
-        rig.close()
+        with suppress(ValueError):  # It ended a worker, and stopping that raises it.
+            rig.close()
+    if adapter is storage.ObeysAHeaderOfItsOwn:
+        assert "had the headers {'Zq-Hold-Millis': " in str(caught.value)
 
 
 def test_every_broken_adapter_is_tried():
-    assert set(CAUGHT_BY) == set(broken.Sound.__subclasses__())
+    assert set(CAUGHT_BY) == {*broken.Sound.__subclasses__(), *networked.Networked.__subclasses__()}

@@ -32,10 +32,10 @@ from redeliver_contracts._cases.subscriptions import Subscriptions
 from redeliver_contracts._cases.unsupported_requests import UnsupportedRequests
 from redeliver_contracts._cases.worker_is_killed import WorkerIsKilled
 from redeliver_contracts._cases.worker_restarts import WorkerRestarts
-from redeliver_contracts._hooks import Hooks
+from redeliver_contracts._rig import WithRig
 
 
-class RetryCycleContract(RetryCycle, Hooks):
+class RetryCycleContract(RetryCycle, WithRig):
     """A few cases that retry, dead-letter and redrive: enough to check another version of a broker."""
 
 

@@ -2,8 +2,6 @@
 
 import random
 
-import pytest
-
 from redeliver import PublishError, PublishUnknown, RedeliverError
 from redeliver.adapter import Header, Outgoing
 from redeliver_contracts._behaviour import numbered, outgoing, waits
@@ -40,16 +38,14 @@ class BrokerRefuses:
         confirmed = _fill(queue, letters, "send_dead_letters")
         queue.expect_letters(confirmed, "the dead-letter destination keeps every letter that it confirmed")
 
-    @pytest.mark.parametrize("how", ["send", "send_retries"])
-    def test_each_result_is_true_beside_a_message_that_the_broker_may_refuse(self, rig: Rig, how: str) -> None:
+    def test_each_result_is_true_beside_a_doubtful_message(self, rig: Rig) -> None:
         queue, limits = rig.queue(), rig.capabilities
-        doubtful = [outgoing("large-header", headers={"big": "x" * min(4 * limits.max_header_size, 2**20)})]
-        if how == "send":
-            size = min(2 * limits.max_message_size, limits.max_message_size + 2**20, _LARGEST_TRIED)
-            doubtful.append(outgoing("large-body", random.Random(0).randbytes(size)))
+        size = min(2 * limits.max_message_size, limits.max_message_size + 2**20, _LARGEST_TRIED)
+        big = {"big": "x" * min(4 * limits.max_header_size, 2**20)}
+        doubtful = [outgoing("large-header", headers=big), outgoing("large-body", random.Random(0).randbytes(size))]
         results: dict[str, Exception | None] = {}
         for message in doubtful:
-            results |= queue.send([outgoing(f"before-{message.id}"), message, outgoing(f"after-{message.id}")], how)
+            results |= queue.send([outgoing(f"before-{message.id}"), message, outgoing(f"after-{message.id}")])
         queue.through(rig.connect()).publish_when_possible("last")
         arrived = queue.drain(["last", *(id for id, error in results.items() if error is None)], CONFIRMS)
         got = {id_of(delivery): delivery for delivery in arrived}

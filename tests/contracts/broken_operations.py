@@ -1,0 +1,139 @@
+"""Adapters with one mistake each in what an operator uses: browsing, repair, counts and discovery."""
+
+import attrs
+
+from redeliver.adapter import Finding, Header, Outgoing
+from tests.contracts.broken_adapters import Forwarding, Sound
+
+
+class Browses:
+    def browse(self, route):
+        browser = self.Browser(self.inner.browse(route))
+        browser.adapter, browser.route = self, route
+        return browser
+
+
+class SkipsLettersAfterARemoval(Browses, Sound):
+    class Browser(Forwarding):
+        def remove(self, letters):
+            self.inner.remove(letters)
+            self.inner.read(len(letters))  # It pages by position.
+
+
+class WarnsAfterACompletePass(Browses, Sound):
+    class Browser(Forwarding):
+        truncated = "there may be more"
+
+
+class DropsRemovalsOnClose(Browses, Sound):
+    class Browser(Forwarding):
+        pending = ()
+
+        def remove(self, letters):
+            self.pending = letters
+
+        def read(self, limit):
+            self.inner.remove(self.pending)
+            return self.inner.read(limit)
+
+
+class WearsLettersOut(Browses, Sound):
+    passes = 0
+
+    class Browser(Forwarding):
+        def read(self, limit):
+            letters = self.inner.read(limit)
+            self.adapter.passes += 1
+            if self.adapter.passes == 20:
+                self.inner.remove(letters)
+            return letters
+
+
+class PutsLettersBackOnClose(Browses, Sound):
+    class Browser(Forwarding):
+        taken = ()
+
+        def read(self, limit):
+            letters = self.inner.read(limit) if not self.taken else []
+            self.inner.remove(letters)
+            self.taken = self.taken or letters
+            return letters
+
+        def close(self):
+            copies = [Outgoing(one.body, one.headers, one.headers[Header.ID]) for one in self.taken]
+            self.adapter.send_dead_letters(self.route, copies)
+
+
+class HidesWhatAnotherReaderHolds(Browses, Sound):
+    holders = set()  # noqa: RUF012
+
+    class Browser(Forwarding):
+        def read(self, limit):
+            if self.adapter.holders - {self}:
+                return []
+            self.adapter.holders.add(self)
+            return self.inner.read(limit)
+
+        def close(self):
+            self.adapter.holders.discard(self)
+
+
+class RedrivesTheOldBody(Sound):
+    def alter_retry(self, message):
+        return attrs.evolve(message, body=message.original.body)
+
+
+class ImportsLettersWithoutTheirHistory(Sound):
+    def send_dead_letters(self, route, copies):
+        for copy in copies:
+            if copy.original is None:
+                del copy.headers[Header.REASON]
+        return self.inner.send_dead_letters(route, copies)
+
+
+class DeclaresToCount(Sound):
+    def stats(self, route):
+        self.inner.declare(route)
+        return self.inner.stats(route)
+
+
+class DeclaresToBrowse(Sound):
+    def browse(self, route):
+        self.inner.declare(route)
+        return self.inner.browse(route)
+
+
+class DeniesASource(Sound):
+    def exists(self, route):
+        return False
+
+
+class ListsDeadLettersAsSources(Sound):
+    def sources(self):
+        return [
+            (name, subscription) for source, subscription in self.inner.sources() for name in (source, f"{source}.dead")
+        ]
+
+
+class CountsZeroForUnknown(Sound):
+    def stats(self, route):
+        return attrs.evolve(self.inner.stats(route), in_flight=0)
+
+
+class CountsRetriesAsReady(Sound):
+    def stats(self, route):
+        counts = self.inner.stats(route)
+        return attrs.evolve(counts, ready=counts.ready + counts.waiting, waiting=None)
+
+
+class WarnsWithoutACure(Sound):
+    def check(self, route):
+        return [Finding("retention", "warning", "it is short")]
+
+
+class ChecksByConsuming(Sound):
+    def check(self, route):
+        consumer = self.inner.consume(route, 1)
+        consumer.ack(consumer.receive(1, 0))
+        consumer.close()
+        return []
