@@ -20,6 +20,7 @@ from redeliver_activemq._settings import Settings
 from redeliver_activemq._stomp import Outbox, agree_heartbeats
 from redeliver_activemq._stream import Heartbeats, Stream
 
+_ACKED = "acked"
 _DENIED = re.compile(r"not authorized|password is invalid|SecurityException|Security Error|AMQ229(03[12]|213)")
 
 
@@ -46,6 +47,7 @@ class Connection:
         self._outbox = Outbox(address)
         self._protocol = self._outbox.protocol
         self._heartbeats = heartbeats
+        self._unconfirmed_acks = 0
         self._failure: RedeliverError | None = None
         self._longest_silence: float | None = None
         try:
@@ -94,9 +96,14 @@ class Connection:
 
     def unsubscribe(self, subscription: str, timeout: float | None = None) -> None:
         """The subscription's unacked messages go back to the broker, those in `messages` too."""
+        timeout = timeout or self.settings.timeout
+        # Artemis frees the subscription's groups at once, but puts its messages back only when its acks are on disk.
+        # Meanwhile another worker would get a key's later messages.
+        deadline = time.monotonic() + timeout
+        while self._unconfirmed_acks:
+            self._read_until(deadline)
         receipt = str(next(self.serials))
         self._protocol.unsubscribe(subscription, receipt=receipt)
-        timeout = timeout or self.settings.timeout
         deadline = self._send(timeout)
         while True:
             # Dropped as they come, because a listing may have a whole queue on its way here.
@@ -126,8 +133,12 @@ class Connection:
         # On Artemis a producer's header can replace `ack`, which is the same as the message's id.
         name = "message-id" if self.artemis else "ack"
         answer = self._protocol.nack if failed else self._protocol.ack
-        for frame in frames:
-            answer(frame.get(name))
+        ids = [frame.get(name) for frame in frames]
+        for ack_id in ids[:-1]:
+            answer(ack_id)
+        if ids:
+            answer(ids[-1], receipt=_ACKED if self.artemis else None)
+            self._unconfirmed_acks += self.artemis
         self.write(self._outbox.take())
 
     def await_answers(self, count: int) -> None:
@@ -221,8 +232,10 @@ class Connection:
         for frame in frames:
             if frame.command == "MESSAGE":
                 self.messages.append(frame)
-            elif frame.command == "ERROR" and "receipt-id" not in frame.raw:
+            elif frame.command == "ERROR" and frame.raw.get("receipt-id", _ACKED) == _ACKED:
                 self._failure = self._failure or self.refusal(frame)
+            elif frame.raw.get("receipt-id") == _ACKED:
+                self._unconfirmed_acks -= 1
             else:
                 self.answers[frame.raw.get("receipt-id", "")] = frame
 

@@ -20,6 +20,9 @@ SETTINGS = """<address-settings>
   <address-setting match="fixed.#"><auto-create-queues>false</auto-create-queues></address-setting>
   <address-setting match="nowhere.#"><dead-letter-address>missing</dead-letter-address></address-setting>
   <address-setting match="full.#"><address-full-policy>DROP</address-full-policy></address-setting>
+  <address-setting match="small.#">
+    <address-full-policy>FAIL</address-full-policy><max-size-messages>5</max-size-messages>
+  </address-setting>
   <address-setting match="stale.#"><expiry-delay>60000</expiry-delay></address-setting>
   <address-setting match="ring.#"><default-ring-size>1</default-ring-size></address-setting>
   <address-setting match="purged.#">
@@ -59,6 +62,13 @@ def test_a_queue_that_cannot_be_created_is_refused_and_nothing_is_confirmed(brok
         broker.declare("fixed.a")
     with pytest.raises(PublishError, match="does not exist"):
         broker.publish("fixed.a", b"")
+
+
+def test_a_full_queue_confirms_only_what_it_stores(broker, wait_for):
+    with pytest.raises(PublishError, match="full") as raised:
+        broker.publish_many("small.a", [b"order"] * 20)
+    assert 0 < len(raised.value.confirmed) < 20
+    wait_for(lambda: broker.stats("small.a").ready == len(raised.value.confirmed))
 
 
 def test_an_acceptors_prefixes_change_nothing(broker, fail_all):

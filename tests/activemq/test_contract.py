@@ -15,6 +15,10 @@ class OnActiveMQ(ThroughAProxy):
     def fan_out_source(self, name):
         return f"/topic/VirtualTopic.{name}"
 
+    @pytest.fixture
+    def write_unreadable(self, server, jms):
+        return lambda source: jms(server, "send", source, "map")
+
 
 @pytest.mark.broker("activemq")
 class TestClassic(OnActiveMQ, AdapterContract):

@@ -1,5 +1,6 @@
 """Queues, topics, groups and windows."""
 
+import contextlib
 import threading
 
 import pytest
@@ -129,3 +130,18 @@ def test_explain_names_the_native_destinations(product, broker_url):
     assert explained["dead letters"].endswith(f"DLQ.{queue}")
     assert "AMQ_SCHEDULED_DELAY" in explained["retries"]
     assert ("Artemis" in explained["broker"]) == (product == "artemis")
+
+
+@pytest.mark.parametrize("product", BOTH)
+def test_a_key_keeps_its_order_when_a_consumer_leaves_right_after_an_ack(product, broker, broker_url, name, wait_for):
+    with contextlib.closing(ActiveMQAdapter(broker_url)) as adapter:
+        for turn in range(10):
+            route, taken = Route(source=f"{name}-{turn}", dead_letter=f"DLQ.{name}", ordered=True), []
+            with contextlib.closing(adapter.consume(route, 3)) as leaving, contextlib.ExitStack() as staying:
+                broker.publish_many(route.source, [b"%d" % number for number in range(30)], key="k")
+                [first] = leaving.receive(1, 60)
+                heir = staying.enter_context(contextlib.closing(adapter.consume(route, 100)))
+                leaving.ack([first])
+                leaving.close()
+                wait_for(lambda taken=taken, heir=heir: taken.extend(heir.receive(30, 0.1)) or len(taken) == 29)
+            assert [int(delivery.body) for delivery in taken] == list(range(1, 30))
