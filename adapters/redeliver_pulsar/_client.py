@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import os
 import queue
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -15,12 +14,12 @@ from typing import Any, Generic, TypeVar
 import pulsar
 
 from redeliver import BrokerUnavailable, ConfigurationError
-from redeliver.adapter import Host, drop_after_fork
+from redeliver.adapter import drop_after_fork
 from redeliver_pulsar import _binding
 from redeliver_pulsar._errors import Busy, translated
-from redeliver_pulsar._settings import HOST_PATIENCE, Settings
+from redeliver_pulsar._hosts import knock
+from redeliver_pulsar._settings import Settings
 
-FIRST_CONTACT = 5
 # Another process's `declare` holds a subscription for some milliseconds, and its listing for some seconds.
 BUSY_PATIENCE = 10.0
 
@@ -143,30 +142,6 @@ class Pool(Generic[_Lent]):
                 self._users[connection] += 1
         if connection:
             self.give_back(connection)
-
-
-def knock(settings: Settings) -> list[Host]:
-    """The hosts that are worth trying, with one that listens first.
-
-    pulsar-client would take its whole timeout to report that every port is closed, and not say why. It passes over
-    one closed port quickly, but waits at every turn for a host that has vanished.
-    """
-    patience = min(settings.timeout, HOST_PATIENCE if settings.hosts[1:] else FIRST_CONTACT)
-    listening, refusing, cause = [], [], ""
-    for host in settings.hosts:
-        try:
-            socket.create_connection((host.name, host.port), patience).close()
-        except (OSError, UnicodeError) as error:
-            cause = getattr(error, "strerror", None) or str(error)
-            if not isinstance(error, TimeoutError):
-                refusing.append(host)
-        else:
-            listening.append(host)
-    if not listening:
-        raise BrokerUnavailable(
-            f"can't reach Pulsar at {settings.service_url} ({cause}); check the URL and that it runs"
-        )
-    return listening + refusing
 
 
 _open: set[Connection] = set()

@@ -16,8 +16,9 @@ import pulsar
 
 from redeliver import AuthenticationError, BrokerUnavailable, ConfigurationError
 from redeliver_pulsar import _binding
-from redeliver_pulsar._client import FIRST_CONTACT, Connection, knock
+from redeliver_pulsar._client import Connection
 from redeliver_pulsar._errors import translated
+from redeliver_pulsar._hosts import FIRST_CONTACT, knock
 from redeliver_pulsar._settings import Settings
 
 # BaseCommand{type: ERROR, error: {request_id: any, error: AuthenticationError}}, after the frame's two lengths.
@@ -30,8 +31,9 @@ def check_login(settings: Settings) -> None:
         with suppress(ssl.SSLCertVerificationError):
             _greet(settings, patience=0.5)
     patience = settings.timeout if settings.timeout_given else FIRST_CONTACT
-    connecting = min(settings.client_keywords.get("connection_timeout_ms", 3_600_000), patience * 1000)
-    connection = Connection(settings, operation_timeout_seconds=patience, connection_timeout_ms=connecting)
+    connection = Connection(
+        settings, operation_timeout_seconds=patience, connection_timeout_ms=min(patience, 3600) * 1000
+    )
     try:
         # Asking for a schema creates nothing. "Not found" and "not yours" are both answers.
         with translated(settings, "log in"), suppress(pulsar.TopicNotFound, pulsar.AuthorizationError):

@@ -12,8 +12,9 @@ import pulsar
 
 from redeliver import ConfigurationError
 from redeliver_pulsar import _binding, _schemas, _topics
-from redeliver_pulsar._client import Connection, knock
+from redeliver_pulsar._client import Connection
 from redeliver_pulsar._errors import SchemaRefused, translated
+from redeliver_pulsar._hosts import knock
 from redeliver_pulsar._plan import Target
 from redeliver_pulsar._schemas import Schema, Unchanged
 from redeliver_pulsar._settings import Settings

@@ -33,7 +33,6 @@ _NO_ROOM = (pulsar.Result.ProducerQueueIsFull, pulsar.Result.MemoryBufferIsFull)
 _CUT_OFF = (None, pulsar.Result.AlreadyClosed)
 
 
-
 @attrs.frozen
 class _Needs:
     """A `Format` whose schema has not been fetched yet."""

@@ -18,9 +18,6 @@ import pulsar
 from redeliver import AuthenticationError, ConfigurationError
 from redeliver.adapter import TLS, Address, AdminAPI, Host
 
-HOST_PATIENCE = 2
-"""Seconds for one of several hosts to answer, before the next is tried."""
-
 _PASSED_ON = {
     parameter.name: parameter.default
     for parameter in inspect.signature(pulsar.Client).parameters.values()
@@ -82,7 +79,6 @@ def read_settings(url: str, keywords: Mapping[str, Any]) -> Settings:
         "stats_interval_in_seconds": 0,
         # Left alone, the client logs to standard output.
         "logger": pulsar.FileLogger(pulsar.LoggerLevel.Error, os.devnull),
-        **({"connection_timeout_ms": HOST_PATIENCE * 1000} if address.hosts[1:] else {}),
         **(_tls_keywords(tls) if tls else {}),
         **{name: _passed_on(address, name) for name in _PASSED_ON if name in address},
     }

@@ -29,3 +29,11 @@ def client(broker_url):
 @pytest.fixture
 def admin(server):
     return Admin(server)
+
+
+@pytest.fixture
+def namespace(admin):
+    """An empty one, for a test that changes policies or looks at what was made."""
+    name = f"public/{uuid.uuid4().hex[:12]}"
+    admin.call("PUT", f"namespaces/{name}", {"bundles": {"numBundles": 1}})
+    return name

@@ -1,11 +1,14 @@
 """What the Pulsar tests share: plain clients' view of the broker, and a handler that keeps notes."""
 
 import json
+import subprocess
 import time
 import urllib.request
+from pathlib import Path
 
 import pulsar
 
+import testbed
 from redeliver import RedeliveryPolicy
 from tests.waiting import until
 
@@ -56,17 +59,29 @@ def watch(client, topic, **keywords):
     return client.subscribe(topic, "watcher", initial_position=pulsar.InitialPosition.Earliest, **keywords)
 
 
+def run_java(main, *arguments, sources=()):
+    """Run a class of java/, and return the words of each line that starts with "seen"."""
+    source = Path(__file__).parent / "java" / f"{main}.java"
+    command = [*testbed.java_command("pulsar", source, *sources), main, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=180)
+    assert done.returncode == 0, done.stderr
+    return [line.split()[1:] for line in done.stdout.splitlines() if line.startswith("seen ")]
+
+
 class Admin:
     def __init__(self, server):
-        self._root = f"http://127.0.0.1:{server.ports['http']}/admin/v2"
+        self.url = f"http://127.0.0.1:{server.ports['http']}"
+
+    def request(self, method, path, data=None):
+        request = urllib.request.Request(
+            f"{self.url}/{path}", data, {"Content-Type": "application/json"}, method=method
+        )
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=PATIENCE) as response:
+            return response.read()
 
     def call(self, method, path, body=None):
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(
-            f"{self._root}/{path}", data, {"Content-Type": "application/json"}, method=method
-        )
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=PATIENCE) as response:
-            return json.loads(response.read() or "null")
+        return json.loads(self.request(method, f"admin/v2/{path}", data) or "null")
 
     def topic(self, method, topic, path, body=None):
         return self.call(method, f"persistent/public/default/{topic}/{path}", body)

@@ -5,8 +5,12 @@ from tests.testbed.proxied import ThroughAProxy
 
 
 class OnPulsar(ThroughAProxy):
+    @pytest.fixture(autouse=True)
+    def find_the_admin_api(self, admin):
+        self.admin_url = admin.url
+
     def connect_settings(self):
-        return {"operation_timeout_seconds": 30, "send_timeout_seconds": 30}
+        return {"operation_timeout_seconds": 30, "send_timeout_seconds": 30, "admin_url": self.admin_url}
 
     def short_lease_settings(self):
         return {"operation_timeout_seconds": 5, "send_timeout_seconds": 3}

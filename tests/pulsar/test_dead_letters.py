@@ -1,12 +1,15 @@
 import subprocess
 import sys
 
+import _pulsar
+import pulsar
 import pytest
 
 import redeliver
 import testbed
 from redeliver import BrokerUnavailable
-from tests.pulsar.support import ONCE, Handler, full, work
+from redeliver_pulsar._binding import raw
+from tests.pulsar.support import ONCE, Handler, full, take, watch, work
 
 pytestmark = pytest.mark.broker("pulsar")
 
@@ -48,7 +51,8 @@ def test_a_pass_ends_when_the_last_letter_is_gone(broker, client, topic):
     assert [letter.message.headers["number"] for letter in letters] == ["1", "2"]
 
 
-def test_a_second_reader_is_told_why_it_must_wait(broker, client, topic):
+def test_a_second_reader_is_told_why_it_must_wait(broker, client, topic, monkeypatch):
+    monkeypatch.setattr("redeliver_pulsar._client.BUSY_PATIENCE", 1)
     write_letters(client, topic, 2000)
     first = iter(broker.dead_letters(topic))
     next(first)
@@ -87,3 +91,18 @@ def test_other_clients_letters(broker, client, topic):
 
 def test_a_topic_that_does_not_exist_has_no_letters(broker):
     assert list(broker.dead_letters("public/nowhere/orders")) == []
+
+
+def test_an_imported_letter_has_its_native_fields(broker, client, topic, tmp_path):
+    binary = _pulsar.MessageBuilder().set_null_value().partition_key(b"\xfe").ordering_key(b"\xff").event_timestamp(5)
+    client.create_producer(topic, schema=pulsar.schema.StringSchema())._producer.send(binary.build())
+    work(broker, topic, Handler(), dead_lettered=1, policy=ONCE)
+    copies = watch(client, f"{topic}-redeliver-DLQ")
+    letters = broker.dead_letters(topic)
+    assert (letters.purge(save=tmp_path / "saved"), letters.restore(tmp_path / "saved")) == (1, 1)
+    broker.declare(f"{topic}-other")
+    assert letters.redrive(to=f"{topic}-other") == 1
+    for copy in take(copies, 2) + take(watch(client, f"{topic}-other"), 1):
+        keys = raw(copy.partition_key), raw(copy.ordering_key)
+        assert (copy.has_null_value(), keys, copy.event_timestamp()) == (True, (b"\xfe", b"\xff"), 5)
+        assert copy._message.int_schema_version() == 0

@@ -1,27 +1,15 @@
 """One budget for Python and for Pulsar's real Java client."""
 
 import itertools
-import subprocess
-from pathlib import Path
 
 import pytest
 from pulsar.schema import AvroSchema, Record, String
 
-import testbed
 from redeliver import RedeliveryPolicy
 from redeliver_pulsar import PulsarOptions, export_java
-from tests.pulsar.support import ONCE, Handler, take, watch, work
+from tests.pulsar.support import ONCE, Handler, run_java, take, watch, work
 
 pytestmark = pytest.mark.broker("pulsar")
-
-JAVA = Path(__file__).parent / "java"
-
-
-def run(main, *arguments, sources=()):
-    command = [*testbed.java_command("pulsar", JAVA / f"{main}.java", *sources), main, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=180)
-    assert done.returncode == 0, done.stderr
-    return [line.split()[1:] for line in done.stdout.splitlines() if line.startswith("seen ")]
 
 
 @pytest.fixture
@@ -31,7 +19,7 @@ def exported(broker_url, topic, tmp_path):
     def fail(policy, deliveries, subscription=None):
         source = tmp_path / "RetryPolicy.java"
         source.write_text(export_java(policy, topic, subscription=subscription))
-        seen = run("FailingConsumer", broker_url, deliveries, sources=[source])
+        seen = run_java("FailingConsumer", broker_url, deliveries, sources=[source])
         return [(int(count) + 1, int(millis) / 1000) for count, millis in seen]
 
     return fail
@@ -51,7 +39,7 @@ def fail_once_in_python(broker, topic, policy):
 
 def test_python_carries_on_javas_retry(broker, broker_url, client, topic):
     sent = client.create_producer(topic).send(b"order", properties={"tenant": "a"}, partition_key="42")
-    ((count, failed_at),) = run("StockConsumer", broker_url, topic, "reconsume")
+    ((count, failed_at),) = run_java("StockConsumer", broker_url, topic, "reconsume")
     handler = Handler()
     work(broker, topic, handler, dead_lettered=1, policy=RedeliveryPolicy(delays=[3, 0.1]), subscription="billing")
 
@@ -68,7 +56,7 @@ def test_pythons_due_time_does_not_outlive_javas_retry(broker, broker_url, topic
     policy = RedeliveryPolicy(delays=[0.1, 3])
     first_id = broker.publish(topic, b"order")
     assert fail_once_in_python(broker, topic, policy).attempts == [1]
-    ((count, failed_at),) = run("StockConsumer", broker_url, topic, "reconsume")
+    ((count, failed_at),) = run_java("StockConsumer", broker_url, topic, "reconsume")
     handler = Handler()
     # As Exclusive, the broker hands the retry over at once, and only the right due time holds it back.
     options = PulsarOptions(subscription_type="exclusive")
@@ -119,7 +107,7 @@ def test_the_export_gives_java_the_same_schedule(broker, client, topic, exported
 
 def test_a_letter_that_java_made_of_nacks(broker, broker_url, topic):
     sent = broker.publish(topic, b"order", headers={"tenant": "a"})
-    run("StockConsumer", broker_url, topic, "nack")
+    run_java("StockConsumer", broker_url, topic, "nack")
     (letter,) = broker.dead_letters(topic, subscription="billing")
     assert (letter.message.id, letter.message.source, dict(letter.message.headers)) == (sent, topic, {"tenant": "a"})
     assert (letter.reason, letter.failed_at is None) == ("unknown", False)
@@ -132,4 +120,4 @@ class Order(Record):
 def test_java_reads_a_typed_dead_letter(broker, broker_url, client, topic):
     client.create_producer(topic, schema=AvroSchema(Order)).send(Order(item="tea"))
     work(broker, topic, Handler(), dead_lettered=1, policy=ONCE)
-    assert run("StockConsumer", broker_url, f"{topic}-redeliver-DLQ", "typed") == [["tea"]]
+    assert run_java("StockConsumer", broker_url, f"{topic}-redeliver-DLQ", "typed") == [["tea"]]

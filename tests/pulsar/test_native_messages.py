@@ -1,6 +1,7 @@
 """What other producers write survives a retry."""
 
 import random
+from datetime import UTC, datetime
 
 import _pulsar
 import pulsar
@@ -28,6 +29,22 @@ def test_keys_event_time_and_a_null_body(broker, client, topic):
     for copy in copies_of(broker, client, topic):
         assert (copy.partition_key(), copy.ordering_key(), copy.event_timestamp()) == ("käy", "order", 1234)
         assert copy.has_null_value()
+
+
+def test_native_fields_are_properties(broker, client, topic):
+    fields = {"timestamp": datetime(2026, 1, 2, 3, 4, 5, 678_000, UTC), "ordering_key": "order"}
+    broker.publish(topic, b"order", properties=fields)
+    (plain,) = take(watch(client, topic), 1)
+    assert (plain.event_timestamp(), plain.ordering_key()) == (1_767_323_045_678, "order")
+    handler = Handler()
+    work(broker, topic, handler, dead_lettered=1, policy=QUICK)
+    (letter,) = broker.dead_letters(topic)
+    assert [dict(message.properties) for message in (*handler.seen, letter.message)] == [fields] * 4
+
+
+def test_an_event_time_beyond_the_calendar(broker, client, topic):
+    client.create_producer(topic).send(b"order", event_timestamp=2**63)
+    assert {copy.event_timestamp() for copy in copies_of(broker, client, topic)} == {2**63}
 
 
 def test_a_binary_ordering_key(broker, client, topic):

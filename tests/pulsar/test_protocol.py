@@ -150,6 +150,10 @@ def test_explain_names_the_topics_and_creates_none(broker, admin, topic):
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
+        ("orders-.*", "looks like a pattern"),
+        ("persistent://public/default/orders-[0-9]+", "looks like a pattern"),
+        ("a,b", "looks like a list"),
+        ("persistent://public/default/a,persistent://public/default/b", "looks like a list"),
         ("a/b", "not a Pulsar topic"),
         ("non-persistent://public/default/a", "does not store"),
         ("public/nowhere/a", "namespace does not exist"),

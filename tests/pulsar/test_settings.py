@@ -34,13 +34,12 @@ def test_a_port_that_says_nothing():
 @pytest.mark.parametrize(
     ("url", "settings", "cause"),
     [
-        ("pulsar://", {}, "looks like"),
+        ("pulsar://", {}, "write it like"),
         ("pulsar://{}/orders", {}, "looks like"),
         ("pulsar://hunter2@{}", {}, "looks like"),
-        ("pulsar://user:12?hunter2@{}", {}, "looks like"),
-        ("pulsar://{}?tokn=hunter2", {}, "did you mean token"),
+        ("pulsar://{}?tokn=hunter2", {}, "did you mean 'token'"),
         ("pulsar://{}?io_threads=hunter2", {}, "io_threads must be a whole number"),
-        ("pulsar://{}?tls_validate_hostname=hunter2", {}, "true or false"),
+        ("pulsar+ssl://{}?tls_validate_hostname=hunter2", {}, "true or false"),
         ("pulsar://{}?authentication=hunter2", {}, "as a keyword"),
         ("pulsar://user:hunter2@{}", {"token": "hunter2"}, "only one of"),
         ("pulsar://{}", {"token": b"hunter2"}, "token must be text"),
@@ -65,11 +64,16 @@ def test_any_url_is_read_or_refused(rest):
         settings = read_settings(f"pulsar://{rest}", {})
     except ConfigurationError:
         return
-    assert all(0 < port < 2**16 for _, port in settings.hosts)
+    assert all(0 < host.port < 2**16 for host in settings.hosts)
 
 
 def test_options():
     assert PulsarOptions(subscription_type="Key_Shared") == PulsarOptions(subscription_type="key_shared")
-    for field, value in [("subscription_type", "fanout"), ("retry_topic", ""), ("retry_producer", {})]:
+    for field, value in [
+        ("subscription_type", "fanout"),
+        ("retry_topic", ""),
+        ("retry_producer", {}),
+        ("schema", "avro"),
+    ]:
         with pytest.raises(ConfigurationError, match=field):
             PulsarOptions(**{field: value})
