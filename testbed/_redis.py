@@ -1,4 +1,4 @@
-"""Redis, which by default syncs every write to disk before it answers."""
+"""Redis and Valkey, which by default sync every write to disk before they answer."""
 
 import json
 from pathlib import Path
@@ -9,9 +9,16 @@ from ._tls import certificate
 
 
 class Redis:
+    def __init__(self, product: str = "redis", version: str = "8") -> None:
+        self._product = product
+        self._version = version
+
+    def program(self, kind: str = "server") -> str:
+        return f"{self.fetch()}/bin/{self._product}-{kind}"
+
     def fetch(self) -> str:
         cure = "set REDELIVER_TEST_REDIS_URL to a Redis that is running"
-        return str(_cache.conda("redis-server", "8", otherwise=cure))
+        return str(_cache.conda(f"{self._product}-server", self._version, otherwise=cure))
 
     def configure(
         self, home: Path, *, password: str | None = None, conf: str = "", durable: bool = True, tls: bool = False
@@ -30,11 +37,14 @@ class Redis:
                 f'tls-key-file "{made.key}"',
                 "tls-auth-clients no",
             ]
-        command = [f"{self.fetch()}/bin/redis-server", write(home / "redis.conf", "\n".join([*lines, conf, ""]))]
+        command = [self.program(), write(home / "redis.conf", "\n".join([*lines, conf, ""]))]
         url = address("redis", ports["redis"], "", password) + "/0"
         tls_url = address("rediss", ports["tls"], "", password) + "/0" if tls else None
         return Launch(command, "Ready to accept connections", url, ports, tls_url)
 
 
+VALKEY = Redis("valkey", "9")
+
 SERVERS = {"redis": Redis()}
+EXTRA_SERVERS = {"redis-valkey": VALKEY, "redis-6": Redis(version="6")}
 CHAOS_SETTINGS = {"lease": 4}

@@ -25,3 +25,4 @@ def route(raw):
     yield route
     for key in raw.keys(f"*{route.source}*"):
         raw.delete(key)
+    raw.hdel("redeliver1:sources", route.source)

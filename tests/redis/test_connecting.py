@@ -1,7 +1,9 @@
 """URLs, passwords, TLS, and servers that refuse things."""
 
 import contextlib
+import ssl
 import traceback
+from pathlib import Path
 
 import pytest
 import redis
@@ -9,6 +11,7 @@ import redis
 import testbed
 from redeliver import AuthenticationError, BrokerUnavailable, ConfigurationError, PublishUnknown
 from redeliver_kombu.redis import RedisAdapter
+from tests.sqlite.redrives import check_overlapping_passes
 from tests.sqlite.support import bodies, letters, new_route, outgoing, put, take
 
 pytestmark = pytest.mark.broker("redis")
@@ -76,6 +79,61 @@ def test_it_works_without_the_optional_commands(user, route, rules):
     assert round_trip(user(*rules), route) == [b"x"]
 
 
+def test_a_user_with_an_at_sign_in_the_query_does_not_change_the_host(server, raw, route):
+    name = f"{route.source}@127.0.0.2"
+    raw.execute_command("ACL", "SETUSER", name, "on", ">s3cret", "~*", "+@all")
+    try:
+        assert round_trip(f"redis://:s3cret@127.0.0.1:{server.ports['redis']}?username={name}", route) == [b"x"]
+    finally:
+        raw.execute_command("ACL", "DELUSER", name)
+
+
+def test_the_manuals_permissions_are_enough_in_another_database(server, raw, route, caplog):
+    page = (Path(__file__).parents[2] / "docs/brokers/redis.md").read_text()
+    command = page[page.index("ACL SETUSER") :].partition("```")[0]
+    raw.execute_command(*command.replace("worker", route.source).replace("orders", route.source).split())
+    url = f"redis://{route.source}:PASSWORD@127.0.0.1:{server.ports['redis']}/1"
+    raw.execute_command("ACL", "LOG", "RESET")
+    try:
+        assert round_trip(url, route) == [b"x"]
+        with contextlib.closing(RedisAdapter(url)) as adapter:
+            check_overlapping_passes(adapter, route)
+            adapter.declare(route)
+            assert (adapter.stats(route).ready, adapter.exists(route)) == (4, True)
+            assert (route.source, None) in adapter.sources()
+            assert {finding.status for finding in adapter.check(route)} == {"ok"}
+        assert {entry["object"] for entry in raw.acl_log()} <= {"client|setinfo", "client|maint_notifications"}
+    finally:
+        raw.execute_command("ACL", "DELUSER", route.source)
+
+
+@pytest.mark.parametrize("form", ["redis://{},{}", "redis://{};redis://{}", "valkey://{},{}"])
+def test_the_first_host_that_answers_is_used(server, route, form):
+    hosts = (f"127.0.0.1:{port}" for port in (testbed.free_port(), server.ports["redis"]))
+    assert round_trip(form.format(*hosts), route) == [b"x"]
+
+
+def test_a_credential_provider(user, route, server):
+    user("allchannels")
+    provider = redis.UsernamePasswordCredentialProvider(route.source, SECRET)
+    assert round_trip(server.url, route, credential_provider=provider) == [b"x"]
+    refusal(AuthenticationError, server.url, credential_provider=type(provider)(route.source, "wrong"))
+
+
+def test_a_unix_socket_and_a_replica_that_never_answers():
+    route = new_route()
+    with testbed.start("redis", conf="unixsocket redis.sock", durable=False) as server:
+        url = f"redis+socket://{server.home}/redis.sock?virtual_host=2"
+        assert round_trip(url, route) == [b"x"]
+        with contextlib.closing(RedisAdapter(url, wait_for_replicas=1, timeout=2)) as adapter:
+            [error] = adapter.send(route.source, [outgoing(b"x")])
+            assert isinstance(error, PublishUnknown)
+            with contextlib.closing(adapter.consume(route, 1)) as consumer:
+                assert adapter.send_dead_letters(route, [outgoing(b"x", original=take(consumer, 1)[0])]) == [None]
+            statuses = {finding.check: finding.status for finding in adapter.check(route)}
+            assert statuses.items() >= {"replication": "failed", "persistence": "warning"}.items()
+
+
 def test_a_claim_that_is_refused_halfway_loses_nothing(user, route, raw):
     with (
         contextlib.closing(RedisAdapter(user("-hset"))) as adapter,
@@ -114,6 +172,9 @@ def test_tls_a_required_password_and_a_server_that_is_full_or_refuses_writes(cap
     ):
         assert round_trip(server.tls_url, route, ssl_ca_certs=server.ca_file) == [b"x"]
         assert round_trip(f"{server.tls_url}?ssl_cert_reqs=CERT_NONE", route) == [b"x"]
+        assert round_trip(server.tls_url, route, ca_file=server.ca_file) == [b"x"]
+        plain_scheme = server.tls_url.replace("rediss", "redis")
+        assert round_trip(plain_scheme, route, ssl={"ssl_cert_reqs": ssl.CERT_REQUIRED, "ssl_ca_certs": server.ca_file})
         assert "ssl_ca_certs" in refusal(BrokerUnavailable, server.tls_url)
         assert "password" in refusal(AuthenticationError, f"redis://127.0.0.1:{server.ports['redis']}")
         assert "appendonly yes" in adapter.explain(route)["durability"]
@@ -129,6 +190,7 @@ def test_tls_a_required_password_and_a_server_that_is_full_or_refuses_writes(cap
         raw.config_set("maxmemory", "100gb", "maxmemory-policy", "allkeys-lru")
         RedisAdapter(server.url).close()
         assert "noeviction" in caplog.text
+        assert [finding.check for finding in adapter.check(route) if finding.status == "failed"] == ["eviction"]
 
         raw.config_set("min-replicas-to-write", 1)
         with pytest.raises(BrokerUnavailable, match="no writes"):

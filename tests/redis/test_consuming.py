@@ -10,7 +10,18 @@ import pytest
 
 from redeliver import BrokerUnavailable
 from redeliver_kombu.redis import RedisAdapter, _consumer
-from tests.sqlite.support import PATIENCE, batches, bodies, holder, letters, numbered, outgoing, put, take
+from tests.sqlite.support import (
+    PATIENCE,
+    batches,
+    bodies,
+    check_a_forked_child_holds_nothing,
+    holder,
+    letters,
+    numbered,
+    outgoing,
+    put,
+    take,
+)
 
 pytestmark = pytest.mark.broker("redis")
 
@@ -21,6 +32,18 @@ def test_a_killed_worker_loses_its_messages_without_waiting_for_the_lease(adapte
         consumer = consume(route)
         assert bodies(consumer.receive(20, 0)) == [b"12"]
     assert [(d.body, d.redeliveries) for d in take(consumer, 12)] == [(body, 1) for body in numbered(12)]
+
+
+def test_a_forked_child_does_not_keep_its_dead_parents_messages(adapter, consume, route, broker_url):
+    check_a_forked_child_holds_nothing(adapter, consume, f"{broker_url}?lease=3600", route)
+
+
+def test_a_consumer_ends_with_its_connection(adapter, consume, route, raw):
+    consumer = consume(route)
+    raw.client_kill_filter(_id=consumer._link.run("CLIENT", "ID"))
+    for _ in range(2):
+        with pytest.raises(BrokerUnavailable):
+            consumer.keep_alive([])
 
 
 def test_a_silent_worker_loses_its_lease_and_its_late_ack_removes_nothing(adapter, consume, route, broker_url):

@@ -84,6 +84,39 @@ def test_global_keyprefix_means_what_it_does_in_kombu(broker_url, route, raw):
         assert {key[:4] for key in raw.keys(f"*{route.source}*")} == {b"app:"}
 
 
+def test_a_celery_projects_transport_options(broker_url, route):
+    options = {"priority_steps": list(range(10)), "sep": ":", "queue_order_strategy": "priority", "socket_timeout": 30}
+    options |= {"visibility_timeout": 3600, "global_keyprefix": "app:", "max_retries": 3}
+    with (
+        kombu.Connection(broker_url, transport_options=options) as connection,
+        contextlib.closing(RedisAdapter(broker_url, transport_options=options)) as adapter,
+    ):
+        for priority in (9, 1, 8, 0):
+            connection.Producer().publish(b"%d" % priority, routing_key=route.source, priority=priority)
+        put(adapter, route.source, [b"2"], properties={"priority": 2})
+        with contextlib.closing(adapter.consume(route, 5)) as consumer:
+            found = take(consumer, 5)
+            assert bodies(found) == [b"0", b"1", b"2", b"8", b"9"]
+            adapter.send_retries(route, [outgoing(b"9", original=found[-1], delay=0.001)])
+            assert bodies(take(consumer, 1)) == [b"9"]
+        back = [connection.default_channel.basic_get(route.source, no_ack=True) for _ in found]
+        assert [message.body for message in back] == bodies(found)
+        assert [message.properties["priority"] for message in back] == [0, 1, 2, 8, 9]
+
+
+def test_properties_are_kombus_and_a_letter_that_is_stored_again_keeps_them_all(produce, adapter, consume, route, raw):
+    produce({"a": 1}, priority=4, correlation_id="c", reply_to="r", timestamp=86400, own={"x": 1})
+    [found] = take(consume(route), 1)
+    native = {"priority": 4, "correlation_id": "c", "reply_to": "r", "content_encoding": "utf-8"}
+    assert found.properties == native | {"timestamp": datetime.datetime(1970, 1, 2, tzinfo=datetime.UTC)}
+    adapter.send_dead_letters(route, [outgoing(found.body, original=found)])
+    [letter] = letters(adapter, route)
+    raw.delete(f"{route.dead_letter}\x06\x163")
+    adapter.send_dead_letters(route, [outgoing(letter.body, headers=letter.headers, properties=native)])
+    stored = json.loads(raw.lindex(f"{route.dead_letter}\x06\x163", 0))
+    assert (stored["content-encoding"], stored["headers"], stored["properties"]["own"]) == ("utf-8", {}, {"x": 1})
+
+
 def envelope(**fields):
     return json.dumps({"body": "eA==", "properties": {"body_encoding": "base64"}} | fields).encode()
 

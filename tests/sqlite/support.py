@@ -63,17 +63,18 @@ def letters(adapter, route):
 
 
 @contextlib.contextmanager
-def holder(adapter_type, url, route, count):
-    """Another process, which holds `count` messages and then stalls."""
+def holder(adapter_type, url, route, count, *, fork=False):
+    """Another process, which holds `count` messages and then stalls. Its child, if any, lasts as long as the block."""
     program = f"""
-import sys
+import os, sys
 from {adapter_type.__module__} import {adapter_type.__name__} as Adapter
 from redeliver.adapter import Route
 consumer = Adapter({url!r}).consume(Route(source={route.source!r}, dead_letter="d", ordered={route.ordered}), {count})
 held = []
 while len(held) < {count}:
     held += consumer.receive({count} - len(held), 1)
-print("holding", flush=True)
+if not {fork} or os.fork() == 0:
+    print("holding", flush=True)
 sys.stdin.read()
 """
     with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
@@ -82,3 +83,12 @@ sys.stdin.read()
             yield process
         finally:
             process.kill()
+
+
+def check_a_forked_child_holds_nothing(adapter, consume, url, route):
+    put(adapter, route.source, [b"x"])
+    with holder(type(adapter), url, route, 1, fork=True) as parent:
+        successor = consume(route)
+        assert not successor.receive(1, 0)
+        parent.kill()
+        assert [(delivery.body, delivery.redeliveries) for delivery in take(successor, 1)] == [(b"x", 1)]

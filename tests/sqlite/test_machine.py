@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 import sqlite3
 import subprocess
 import sys
@@ -11,7 +10,7 @@ import time
 import pytest
 
 from redeliver_sqlite import SQLiteAdapter
-from tests.sqlite.support import bodies, new_route, put, take
+from tests.sqlite.support import bodies, check_a_forked_child_holds_nothing, new_route, put, take
 from tests.waiting import until
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's boot id and namespaces")
@@ -142,21 +141,4 @@ assert drain(count) == [(bytes(1000), 0)] * count
 
 
 def test_a_forked_child_does_not_keep_its_dead_parents_messages(adapter, consume, broker_url):
-    route = new_route()
-    put(adapter, route.source, [b"x"])
-    program = f"""
-import os, sys
-from redeliver.adapter import Route
-from redeliver_sqlite import SQLiteAdapter
-consumer = SQLiteAdapter({broker_url!r}).consume(Route(source={route.source!r}, dead_letter="d"), 1)
-assert consumer.receive(1, 60)
-if os.fork() == 0:
-    print("forked", flush=True)
-sys.stdin.read()
-"""
-    with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
-        assert parent.stdout.readline() == b"forked\n"
-        assert not consume(route).receive(1, 0)
-        parent.send_signal(signal.SIGKILL)
-        parent.wait()
-        assert [(d.body, d.redeliveries) for d in consume(route).receive(1, 0)] == [(b"x", 1)]
+    check_a_forked_child_holds_nothing(adapter, consume, broker_url, new_route())

@@ -1,4 +1,4 @@
-"""Redis, `redis://` and `rediss://`, with kombu's envelope and key names."""
+"""Redis and Valkey, alone, under Sentinel or as a cluster, with kombu's envelope and key names."""
 
 from redeliver_kombu.redis._adapter import RedisAdapter
 

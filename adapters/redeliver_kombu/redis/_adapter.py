@@ -2,41 +2,41 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
 import logging
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from redeliver import AuthenticationError, ConfigurationError, PublishError, PublishUnknown, RedeliverError
-from redeliver.adapter import Adapter, Browser, Capabilities, Consumer, Outgoing, Route
-from redeliver_kombu._address import Address
-from redeliver_kombu._envelope import wrap
-from redeliver_kombu.redis import _scripts
-from redeliver_kombu.redis._browser import RedisBrowser
-from redeliver_kombu.redis._client import TLS_SETTINGS, Client, NoReply
+from redeliver import BrokerUnavailable, ConfigurationError, PublishError, PublishUnknown, RedeliverError
+from redeliver.adapter import Adapter, Browser, Capabilities, Consumer, Finding, Outgoing, Route, Stats
+from redeliver_kombu._envelope import PROPERTIES, wrap
+from redeliver_kombu.redis import _checks, _overview, _scripts
+from redeliver_kombu.redis._browser import Letter, RedisBrowser
+from redeliver_kombu.redis._client import Client
 from redeliver_kombu.redis._consumer import RedisConsumer
-from redeliver_kombu.redis._layout import Keys, list_number
+from redeliver_kombu.redis._errors import NoReply
+from redeliver_kombu.redis._layout import Keys
+from redeliver_kombu.redis._node import Link
+from redeliver_kombu.redis._settings import Settings
 
 _log = logging.getLogger("redeliver.redis")
 
-_SETTINGS = ("global_keyprefix", "lease", "password", "timeout", "username", *TLS_SETTINGS)
 _OLDEST = (6, 0)
 _BATCH_BYTES = 2**20  # Redis serves nobody else while a script runs.
+_REPLICA_SHARE = 0.8  # Of the timeout, so that WAIT's own answer comes before the socket gives up.
 
 
 class RedisAdapter(Adapter):
-    """`redis://[[user]:password@]host[:port][/database]`, or `rediss://` for TLS."""
+    """`redis://[[user]:password@]host[:port][,host...][/database]`, `rediss://` for TLS, or `sentinel://`."""
 
-    capabilities = Capabilities(ordering=True, counts_deliveries=True, typed_headers=True)
+    capabilities = Capabilities(ordering=True, counts_deliveries=True, typed_headers=True, properties=PROPERTIES)
 
     def __init__(self, url: str, **settings: Any) -> None:
-        address = Address(url, settings, known=_SETTINGS, example="redis://:password@localhost:6379/0")
-        self._lease = address.seconds("lease", 15, least=0.5, most=86400)
-        self._keys = functools.lru_cache(1024)(functools.partial(Keys, address.text("global_keyprefix") or ""))
-        self._client = Client(address)
+        self._settings = Settings(url, settings)
+        self._client = Client(self._settings)
+        self._keys = self._client.keys
         try:
-            self._client.run("PING")
             self._check_server()
         except BaseException:
             self._client.close()
@@ -48,6 +48,7 @@ class RedisAdapter(Adapter):
             kind = self._client.run("TYPE", key).decode()
             if kind not in ("list", "none"):
                 raise ConfigurationError(f"the Redis key {key!r} holds a {kind}, not a list; name another queue")
+        _overview.note_source(self._client, route)
 
     def send(self, destination: str, messages: Sequence[Outgoing]) -> Sequence[Exception | None]:
         keys = self._keys(destination)
@@ -64,7 +65,7 @@ class RedisAdapter(Adapter):
             if not batch or (size < _BATCH_BYTES and index < len(messages) - 1):
                 continue
             try:
-                self._store(keys, [(messages[number], item) for number, item in batch.items()])
+                self._store_once(keys, [(messages[number], item) for number, item in batch.items()])
             except RedeliverError as error:
                 unknown = isinstance(error, NoReply)
                 if not (unknown or sent_some):
@@ -77,10 +78,13 @@ class RedisAdapter(Adapter):
         return results
 
     def consume(self, route: Route, prefetch: int) -> Consumer:
-        return RedisConsumer(self._client, self._keys(route.source), lease=self._lease, ordered=route.ordered)
+        return RedisConsumer(self._client, self._keys(route.source), ordered=route.ordered)
 
     def browse(self, route: Route) -> Browser:
         return RedisBrowser(self._client, self._keys(route.dead_letter))
+
+    def canonical_name(self, destination: str) -> str:
+        return self._client.layout.canonical_name(destination)
 
     def explain(self, route: Route) -> Mapping[str, str]:
         keys = self._keys(route.source)
@@ -88,48 +92,81 @@ class RedisAdapter(Adapter):
             "1": "append-only file; with appendfsync always, a confirmed message survives a power cut",
             "0": "snapshots at most, so a crash of Redis loses recent messages; set appendonly yes",
         }
+        node = self._client.topology.primary(keys.slot)
+        steps = ", ".join(map(str, self._settings.priority_steps[1:])) or "none"
         return {
-            "source": f"list {keys.lists[0]}, and kombu's lists for priorities 3, 6 and 9",
+            "server": f"{node.where} ({self._client.topology.name})",
+            "source": f"list {keys.lists[0]}, and kombu's lists for lower priorities ({steps})",
             "retries": f"sorted set {keys.delayed}",
             "in flight": f"hashes {keys.held_by}*",
             "dead letters": f"list {self._keys(route.dead_letter).lists[0]}",
-            "after a crash": f"messages return when the worker's connection closes, or after {self._lease:g} s",
-            "durability": durability.get(self._info().get("aof_enabled", ""), "unknown: this user may not run INFO"),
+            "after a crash": f"messages return when the connection closes, or after {self._settings.lease:g} s",
+            "durability": durability.get(node.info().get("aof_enabled", ""), "unknown: this user may not run INFO"),
+            "replicas that must confirm a publish": str(self._settings.replicas),
         }
+
+    def exists(self, route: Route) -> bool | None:
+        return _overview.exists(self._client, route)
+
+    def sources(self) -> Sequence[tuple[str, str | None]] | None:
+        return _overview.sources(self._client)
+
+    def stats(self, route: Route) -> Stats:
+        return _overview.stats(self._client, route)
+
+    def check(self, route: Route) -> Sequence[Finding]:
+        return list(_checks.findings(self._client, route))
 
     def close(self) -> None:
         self._client.close()
 
+    def _store_once(self, keys: Keys, batch: list[tuple[Outgoing, bytes]]) -> None:
+        """Leave out the copies of dead letters that another redrive has dealt with."""
+        letters = [(handle, message) for message, _ in batch if type(handle := _handle(message)) is Letter]
+        if len(letters) < len(batch):
+            self._store(keys, batch)
+            return
+        with letters[0][0].browser.copying(letters, keys.lists[0]) as wanted:
+            self._store(keys, list(itertools.compress(batch, wanted)))
+
     def _store(self, keys: Keys, batch: list[tuple[Outgoing, bytes]]) -> None:
         """Store the items. A copy replaces its original in the same step, so a crash can't leave both."""
+        layout = self._client.layout
         arguments: list[Any] = []
-        originals = []
+        replaced = []
         for message, item in batch:
-            arguments += (list_number(message), math.ceil(message.delay * 1000), item)
-            if message.original and type(getattr(message.original.receipt, "handle", None)) is tuple:
-                originals.append(message.original.receipt)
-        places = [part for receipt in originals for part in receipt.handle]
-        self._client.script(_scripts.STORE, keys, len(batch), *arguments, *places)
-        for receipt in originals:
+            arguments += (layout.list_number(message), math.ceil(message.delay * 1000), item)
+            if message.original and type(handle := _handle(message)) is tuple and layout.same_node(handle[0], keys):
+                replaced.append(message.original.receipt)
+        places = [part for receipt in replaced for part in receipt.handle]
+
+        def store(link: Link) -> None:
+            link.script(_scripts.STORE, keys, len(batch), *arguments, *places)
+            # A replica that lacks a replacing copy still has the original, so workers need not wait for replicas.
+            if self._settings.replicas and len(replaced) < len(batch):
+                link.wait_for_replicas(self._settings.replicas, self._settings.timeout * _REPLICA_SHARE)
+
+        self._client.use(keys.slot, store)
+        for receipt in replaced:
             receipt.handle = None
 
-    def _info(self) -> dict[str, str]:
-        try:
-            lines = self._client.run("INFO").decode(errors="replace").splitlines()
-        except (AuthenticationError, ConfigurationError):
-            return {}
-        return dict(line.split(":", 1) for line in lines if ":" in line)
-
     def _check_server(self) -> None:
-        info = self._info()
+        topology = self._client.topology
+        node = topology.primaries()[0]
+        try:
+            node.run("PING")
+            info = node.info()
+        except BrokerUnavailable:
+            if topology.name != "cluster":
+                raise
+            return  # The queues may be on other nodes.
         version = info.get("redis_version", "")
         numbers = tuple(int(part) for part in version.split(".") if part.isdigit())
         if numbers and numbers < _OLDEST:
             raise ConfigurationError(f"this is Redis {version}; redeliver needs 6.0 or later")
-        if info.get("redis_mode", "standalone") != "standalone":
-            raise ConfigurationError(f"this Redis runs in {info['redis_mode']} mode; connect to a standalone primary")
-        if info.get("maxmemory", "0") != "0" and info.get("maxmemory_policy", "").startswith("allkeys"):
-            _log.warning(
-                "Redis has maxmemory-policy %s, so it deletes whole queues when it is full; set noeviction",
-                info["maxmemory_policy"],
-            )
+        if (finding := _checks.eviction(node, info)).status == "failed":
+            _log.warning("%s; %s", finding.detail, finding.cure)
+
+
+def _handle(message: Outgoing) -> Any:
+    return getattr(message.original.receipt, "handle", None) if message.original else None

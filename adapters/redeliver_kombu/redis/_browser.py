@@ -3,21 +3,34 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
+
+import attrs
 
 from redeliver import BrokerUnavailable, RedeliverError
-from redeliver.adapter import Browser, Delivery
+from redeliver.adapter import Browser, Delivery, Outgoing
+from redeliver_kombu._envelope import as_letter
 from redeliver_kombu.redis import _scripts
 from redeliver_kombu.redis._client import Client
 from redeliver_kombu.redis._layout import Keys, to_delivery
 
+_TURN_POLL = 0.005
+
+
+@attrs.frozen
+class Letter:
+    """The handle in a browsed message's receipt."""
+
+    browser: RedisBrowser
+    list: int
+    item: bytes
+
 
 class RedisBrowser(Browser):
-    """Goes through each priority's list, oldest first, as far as the list reached when its turn came.
-
-    A receipt's handle is the item itself.
-    """
+    """Goes through each priority's list, oldest first, as far as the list reached when its turn came."""
 
     def __init__(self, client: Client, keys: Keys) -> None:
         self._client = client
@@ -36,14 +49,32 @@ class RedisBrowser(Browser):
                 self.truncated = "a consumer is taking from this queue, so letters may be missed; stop it and try again"
             self._starting = not items
             if items:
-                return [to_delivery(item, item) for item in items]
+                return [as_letter(to_delivery(item, Letter(self, self._list, item))) for item in items]
             self._list += 1
         return []
 
-    def remove(self, letters: Sequence[Delivery]) -> None:
-        if letters:
-            items = [letter.receipt.handle for letter in letters]
-            self._client.script(_scripts.REMOVE, self._keys, self._name, self._list, *items)
+    def remove(self, letters: Sequence[Delivery]) -> int:
+        if not letters:
+            return 0
+        items = [letter.receipt.handle.item for letter in letters]
+        return int(self._client.script(_scripts.REMOVE, self._keys, self._name, self._list, *items))
+
+    @contextlib.contextmanager
+    def copying(self, copies: Sequence[tuple[Letter, Outgoing]], destination: str) -> Iterator[list[int]]:
+        """Say which letters to copy, so that two redrives at once send each letter once. They take turns at this."""
+        pairs = [(letter.item, _sha1(destination.encode() + copy.body)) for letter, copy in copies]
+        turn = (self._name, copies[0][0].list, round(self._client.settings.lease * 1000))
+        arguments = [part for pair in pairs for part in pair]
+        while (wanted := self._client.script(_scripts.START_COPYING, self._keys, *turn, *arguments)) is None:
+            time.sleep(_TURN_POLL)
+        copied: list[str] = []
+        try:
+            yield wanted
+            for (item, digest), was_sent in zip(pairs, wanted, strict=True):
+                copied += (_sha1(item), digest) if was_sent else ()
+        finally:
+            with contextlib.suppress(RedeliverError):  # The turn expires by itself.
+                self._client.script(_scripts.END_COPYING, self._keys, self._name, *copied)
 
     def close(self) -> None:
         if not self._starting:
@@ -51,3 +82,7 @@ class RedisBrowser(Browser):
             with contextlib.suppress(RedeliverError):  # The places expire by themselves.
                 places = (f"{self._list}:{place}:{self._name}" for place in ("here", "stop"))
                 self._client.run("HDEL", self._keys.cursors, *places)
+
+
+def _sha1(data: bytes) -> str:
+    return hashlib.sha1(data, usedforsecurity=False).hexdigest()

@@ -12,6 +12,7 @@ from redeliver.adapter import Consumer, Delivery
 from redeliver_kombu.redis import _scripts
 from redeliver_kombu.redis._client import Client
 from redeliver_kombu.redis._layout import Keys, to_delivery
+from redeliver_kombu.redis._node import Link
 from redeliver_kombu.redis._watch import Watch
 
 _LARGEST_CLAIM = 1000
@@ -22,9 +23,14 @@ _STANDBY_POLL = 0.25
 
 
 class RedisConsumer(Consumer):
-    """A receipt's handle is the consumer's hash and the field in it, or None once a copy has replaced the item."""
+    """A receipt's handle is the consumer's hash and the field in it, or None once a copy has replaced the item.
 
-    def __init__(self, client: Client, keys: Keys, *, lease: float, ordered: bool) -> None:
+    It lives as long as its one connection. After a failover or a restart, the server may have forgotten its last acks,
+    and only a new consumer gets those messages moving again.
+    """
+
+    def __init__(self, client: Client, keys: Keys, *, ordered: bool) -> None:
+        lease = client.settings.lease
         self.keep_alive_interval = min(1.0, lease / 4)
         self._client = client
         self._keys = keys
@@ -35,14 +41,15 @@ class RedisConsumer(Consumer):
         self._quiet_until = 0.0
         self._drained = self._standing_by = self._waiting = self._woken = self._closed = False
         name = os.urandom(8).hex()
-        self._watch = Watch(client, keys.held_by + name)
-        try:
+        node = client.topology.primary(keys.slot)
+        with contextlib.ExitStack() as stack:
+            stack.callback(client.topology.suspect, node)  # A failover may be why this consumer ends.
+            self._link = stack.enter_context(contextlib.closing(Link(node, node.connect())))
+            self._watch = stack.enter_context(contextlib.closing(Watch(node, keys.held_by + name)))
             self._name = f"{name}+" if self._is_seen(keys.held_by + name) else name
             self._held = (keys.held_by + self._name).encode()
             self._renew(joining=True)
-        except BaseException:
-            self._watch.close()
-            raise
+            self._connections = stack.pop_all()
 
     def receive(self, limit: int, timeout: float) -> Sequence[Delivery]:
         deadline = time.monotonic() + timeout
@@ -63,11 +70,11 @@ class RedisConsumer(Consumer):
 
     def ack(self, deliveries: Sequence[Delivery]) -> None:
         if fields := _fields(deliveries):
-            self._client.run("HDEL", self._held, *fields)
+            self._link.run("HDEL", self._held, *fields)
 
     def release(self, deliveries: Sequence[Delivery]) -> None:
         if fields := _fields(deliveries):
-            self._client.script(_scripts.RELEASE, self._keys, self._held, *fields)
+            self._link.script(_scripts.RELEASE, self._keys, self._held, *fields)
 
     def wake(self) -> bool:
         self._woken = True
@@ -78,20 +85,26 @@ class RedisConsumer(Consumer):
 
     def keep_alive(self, held: Sequence[Delivery]) -> None:
         self._renew(joining=False)
+        try:
+            primary = self._client.topology.primary(self._keys.slot)
+        except BrokerUnavailable:
+            return  # This one has just answered, and there is no other yet.
+        if primary is not self._link.node:
+            raise BrokerUnavailable(f"{primary.where} has taken over from {self._link.node.where}")
 
     def close(self) -> None:
         if self._closed:
             return
         self._closed = True
         # If Redis can't be reached, another consumer's sweep does the same.
-        with contextlib.closing(self._watch), contextlib.suppress(RedeliverError):
+        with self._connections, contextlib.suppress(RedeliverError):
             self._client.script(_scripts.LEAVE, self._keys, self._keys.held_by, self._name)
 
     def _claim(self, limit: int, *, arm: bool) -> list[Delivery]:
         if arm:  # Before the claim, so that nothing can arrive unnoticed between the two.
             self._watch.arm([self._keys.held_by] if self._standing_by else [*self._keys.lists, self._keys.delayed])
         self._quiet_until = 0.0
-        reply = self._client.script(
+        reply = self._link.script(
             _scripts.CLAIM, self._keys, self._name, self._held, limit, self._sequence, self._due_first, self._ordered
         )
         stood_by, self._standing_by = self._standing_by, reply == _scripts.STANDING_BY
@@ -121,13 +134,13 @@ class RedisConsumer(Consumer):
         """Whether a script can see the subscription. An ACL or a proxy may hide it, which must not look like death."""
         try:
             probe = "return redis.call('PUBSUB', 'NUMSUB', ARGV[1])[2]"
-            return self._watch.subscribed and bool(self._client.run("EVAL", probe, 0, channel))
+            return self._watch.subscribed and bool(self._link.node.run("EVAL", probe, 0, channel))
         except (AuthenticationError, ConfigurationError):
             return False
 
     def _renew(self, *, joining: bool) -> None:
         keys = self._keys
-        if not self._client.script(_scripts.RENEW, keys, keys.held_by, self._name, self._lease, int(joining)):
+        if not self._link.script(_scripts.RENEW, keys, keys.held_by, self._name, self._lease, int(joining)):
             raise self._lease_lost()
 
     def _lease_lost(self) -> BrokerUnavailable:

@@ -3,14 +3,16 @@
 Redis does not undo a script that fails halfway, so each one writes an item to its new place before it removes it from
 the old. Times are milliseconds on the server's clock.
 
-    KEYS[1..4]  kombu's lists, most urgent first: LPUSH in, out at the right
-    delayed     sorted set: the list's number followed by the item -> due time
+    lists       kombu's lists, most urgent first: LPUSH in, out at the right
+    delayed     sorted set: the list's number as one character from "1" on, then the item -> due time
     leases      sorted set: consumer -> expiry. A name that ends in "+" also has a channel that it subscribes to
     held        a hash for each consumer: "sequence:list number:earlier deliveries" -> item
     counts      hash: SHA-1 of an item that went back to its list -> deliveries so far
     active      the consumer that an ordered queue is serving
     swept       exists for a moment after a search for dead consumers
     cursors     hash: a browser's places in the lists, counted from the right
+    copying     the browser that is copying letters at this moment
+    copied      hash: SHA-1 of a letter that was copied and is not removed yet -> "how many:digest of the copy"
 """
 
 from __future__ import annotations
@@ -18,7 +20,8 @@ from __future__ import annotations
 import hashlib
 
 _PRELUDE = """
-local delayed, leases, counts, active, swept, cursors = unpack(KEYS, 5)
+local delayed, leases, cursors, counts, active, swept, copying, copied = unpack(KEYS, 1, 8)
+local lists = {unpack(KEYS, 9)}
 local call = redis.call
 local function clock()
     local time = call('TIME')
@@ -34,9 +37,9 @@ local function give_back(held, fields)
     for _, field in ipairs(fields) do
         local item = call('HGET', held, field)
         if item then
-            local list, count = field:match(':(%d):(%d+)$')
+            local list, count = field:match(':(%d+):(%d+)$')
             call('HSET', counts, redis.sha1hex(item), count + 1)
-            call('RPUSH', KEYS[tonumber(list)], item)
+            call('RPUSH', lists[tonumber(list)] or lists[#lists], item)
             call('HDEL', held, field)
         end
     end
@@ -47,6 +50,42 @@ local function dismiss(held_by, consumer)
     call('ZREM', leases, consumer)
 end
 pass_maxmemory()
+"""
+
+_IS_GONE = """
+local function is_gone(held_by, consumer, expiry, now)
+    if tonumber(expiry) < now then return true end
+    return consumer:sub(-1) == '+' and redis.pcall('PUBSUB', 'NUMSUB', held_by .. consumer:sub(1, -2))[2] == 0
+end
+"""
+
+# A browser's latest batch lies just behind its place. `wanted` has a count for each item, and `left` is their sum.
+_FIND = """
+local list = lists[tonumber(ARGV[2])]
+local function find(wanted, left)
+    local places, items, length = {}, {}, call('LLEN', list)
+    local top = math.min(length, tonumber(call('HGET', cursors, ARGV[2] .. ':here:' .. ARGV[1])) or length)
+    while left > 0 and top > 0 do
+        local bottom = math.max(top - 32, 0)
+        for i, item in ipairs(call('LRANGE', list, -top, -bottom - 1)) do
+            if (wanted[item] or 0) > 0 then
+                wanted[item], left = wanted[item] - 1, left - 1
+                places[#places + 1], items[#items + 1] = top - i, item
+            end
+        end
+        top = bottom
+    end
+    return places, items
+end
+pass_maxmemory()
+"""
+
+_COPIES = """
+local function copies(hash, digest)
+    local count, kind = (call('HGET', copied, hash) or ''):match('^(%d+):(.*)$')
+    if kind and (not digest or kind == digest) then return tonumber(count), kind end
+    return 0
+end
 """
 
 
@@ -65,9 +104,9 @@ for i = 2, last, 3 do
     local delay = tonumber(ARGV[i + 1])
     if delay > 0 then
         now = now or clock() + 1
-        call('ZADD', delayed, now + delay, ARGV[i] .. ARGV[i + 2])
+        call('ZADD', delayed, now + delay, string.char(48 + ARGV[i]) .. ARGV[i + 2])
     else
-        call('LPUSH', KEYS[tonumber(ARGV[i])], ARGV[i + 2])
+        call('LPUSH', lists[tonumber(ARGV[i])], ARGV[i + 2])
     end
 end
 for i = last + 1, #ARGV, 2 do call('HDEL', ARGV[i], ARGV[i + 1]) end
@@ -104,7 +143,7 @@ local function take(list)
     while room > 0 and bytes < 8388608 do
         local wanted, from, items = math.min(step, room), n + 1
         if list then
-            items = call('LRANGE', KEYS[list], -wanted, -1)
+            items = call('LRANGE', lists[list], -wanted, -1)
             local name = tostring(list)
             for i = #items, 1, -1 do
                 local count = 0
@@ -117,18 +156,18 @@ local function take(list)
             end
         else
             items = call('ZRANGEBYSCORE', delayed, '-inf', now, 'LIMIT', 0, wanted)
-            for i = 1, #items do hold(items[i]:sub(2), items[i]:sub(1, 1), 0) end
+            for i = 1, #items do hold(items[i]:sub(2), items[i]:byte() - 48, 0) end
         end
         if #items == 0 then return end
         call('HSET', held, unpack(claimed, from, n))
-        if list then call('LTRIM', KEYS[list], 0, -#items - 1) else call('ZREMRANGEBYRANK', delayed, 0, #items - 1) end
+        if list then call('LTRIM', lists[list], 0, -#items - 1) else call('ZREMRANGEBYRANK', delayed, 0, #items - 1) end
         if #items < wanted then return end
         step = math.min(step * 4, 128)
     end
 end
 
 if ARGV[5] == '1' then take() end
-for list = 1, 4 do take(list) end
+for list = 1, #lists do take(list) end
 if ARGV[5] ~= '1' then take() end
 if n > 0 then return claimed end
 if counted then call('DEL', counts) end
@@ -137,19 +176,14 @@ return due and math.min(due - now, 3600000) or {NOTHING_DUE}
 """)
 
 # ARGV: the hashes' prefix, consumer, lease, whether it is joining. Returns 0 if the lease was lost.
-RENEW = Script(f"""{_GIVE_BACK}
+RENEW = Script(f"""{_GIVE_BACK}{_IS_GONE}
 local held_by, me, joining, now = ARGV[1], ARGV[2], ARGV[4] == '1', clock()
 if not joining and not call('ZSCORE', leases, me) then return 0 end
 call('ZADD', leases, now + ARGV[3], me)
 if call('SET', swept, 1, 'NX', 'PX', 250) or joining then
     local all = call('ZRANGE', leases, 0, -1, 'WITHSCORES')
     for i = 1, #all, 2 do
-        local consumer = all[i]
-        local gone = tonumber(all[i + 1]) < now
-        if not gone and consumer ~= me and consumer:sub(-1) == '+' then
-            gone = redis.pcall('PUBSUB', 'NUMSUB', held_by .. consumer:sub(1, -2))[2] == 0
-        end
-        if gone then dismiss(held_by, consumer) end
+        if all[i] ~= me and is_gone(held_by, all[i], all[i + 1], now) then dismiss(held_by, all[i]) end
     end
 end
 return 1
@@ -169,11 +203,25 @@ dismiss(ARGV[1], ARGV[2])
 return 1
 """)
 
+# ARGV: the hashes' prefix. Returns how many are ready, in flight and waiting. It writes nothing.
+COUNT = Script(f"""{_IS_GONE}
+local now, in_flight = clock(), 0
+local ready = call('ZCOUNT', delayed, '-inf', now)
+local waiting = call('ZCARD', delayed) - ready
+for _, list in ipairs(lists) do ready = ready + call('LLEN', list) end
+local all = call('ZRANGE', leases, 0, -1, 'WITHSCORES')
+for i = 1, #all, 2 do
+    local held = call('HLEN', ARGV[1] .. all[i])
+    if is_gone(ARGV[1], all[i], all[i + 1], now) then ready = ready + held else in_flight = in_flight + held end
+end
+return {{ready, in_flight, waiting}}
+""")
+
 # A place counted from the right stays put when letters arrive, and REMOVE corrects every browser's places.
 # ARGV: browser, list, limit, whether it is starting on this list. Returns whether a consumer may have moved the
 # letters, then the letters, oldest first; or nothing if the places have expired.
 READ = Script("""
-local list, here, stop = KEYS[tonumber(ARGV[2])], ARGV[2] .. ':here:' .. ARGV[1], ARGV[2] .. ':stop:' .. ARGV[1]
+local list, here, stop = lists[tonumber(ARGV[2])], ARGV[2] .. ':here:' .. ARGV[1], ARGV[2] .. ':stop:' .. ARGV[1]
 pass_maxmemory()
 local length = call('LLEN', list)
 if ARGV[4] == '1' then call('HSET', cursors, here, 0, stop, length) end
@@ -196,23 +244,52 @@ call('EXPIRE', cursors, 86400)
 return {moved, letters}
 """)
 
-# ARGV: browser, list, then items of its latest batch, which lie just behind its place.
-REMOVE = Script("""
-local list = KEYS[tonumber(ARGV[2])]
-pass_maxmemory()
-local wanted, left, places = {}, #ARGV - 2, {}
-for i = 3, #ARGV do wanted[ARGV[i]] = (wanted[ARGV[i]] or 0) + 1 end
-local length = call('LLEN', list)
-local top = math.min(length, tonumber(call('HGET', cursors, ARGV[2] .. ':here:' .. ARGV[1])) or length)
-while left > 0 and top > 0 do
-    local bottom = math.max(top - 32, 0)
-    for i, item in ipairs(call('LRANGE', list, -top, -bottom - 1)) do
-        if (wanted[item] or 0) > 0 then
-            wanted[item], left = wanted[item] - 1, left - 1
-            places[#places + 1] = top - i
-        end
+# ARGV: browser, list, how long the turn may last, then each letter and the digest of its copy. Returns nothing while
+# another browser has the turn, or else 1 for each letter that is still there and has not been copied in this way.
+START_COPYING = Script(f"""{_FIND}{_COPIES}
+if not call('SET', copying, ARGV[1], 'NX', 'PX', ARGV[3]) and call('GET', copying) ~= ARGV[1] then return false end
+-- Letters from other writers can be equal to the last byte, so they are counted.
+local wanted, free, left, answer = {{}}, {{}}, 0, {{}}
+for i = 4, #ARGV, 2 do
+    local item = ARGV[i]
+    if not wanted[item] then
+        local done = copies(redis.sha1hex(item), ARGV[i + 1])
+        wanted[item], free[item], left = done, -done, left + done
     end
-    top = bottom
+    wanted[item], left = wanted[item] + 1, left + 1
+end
+local _, items = find(wanted, left)
+for _, item in ipairs(items) do free[item] = free[item] + 1 end
+for i = 4, #ARGV, 2 do
+    answer[#answer + 1] = free[ARGV[i]] > 0 and 1 or 0
+    free[ARGV[i]] = free[ARGV[i]] - 1
+end
+return answer
+""")
+
+# ARGV: browser, then the SHA-1 of each letter that was copied and the digest of its copy.
+END_COPYING = Script(f"""{_COPIES}
+pass_maxmemory()
+for i = 2, #ARGV, 2 do call('HSET', copied, ARGV[i], (copies(ARGV[i], ARGV[i + 1]) + 1) .. ':' .. ARGV[i + 1]) end
+if #ARGV > 1 then call('EXPIRE', copied, 60) end
+if call('GET', copying) == ARGV[1] then call('DEL', copying) end
+return 1
+""")
+
+# ARGV: browser, list, then items of its latest batch. Returns how many were still there.
+REMOVE = Script(
+    _FIND
+    + _COPIES
+    + """
+local wanted = {}
+for i = 3, #ARGV do wanted[ARGV[i]] = (wanted[ARGV[i]] or 0) + 1 end
+local places, items = find(wanted, #ARGV - 2)
+if call('EXISTS', copied) == 1 then
+    for _, item in ipairs(items) do
+        local hash = redis.sha1hex(item)
+        local count, digest = copies(hash)
+        if count > 1 then call('HSET', copied, hash, (count - 1) .. ':' .. digest) else call('HDEL', copied, hash) end
+    end
 end
 -- LREM walks the list, so mark the letters and make one walk for all of them.
 local mark = 'redeliver1:removed:' .. ARGV[1]
@@ -220,7 +297,7 @@ for _, place in ipairs(places) do call('LSET', list, -place - 1, mark) end
 if #places > 0 then call('LREM', list, -#places, mark) end
 local all = call('HGETALL', cursors)
 for i = 1, #all, 2 do
-    if all[i]:sub(1, 1) == ARGV[2] then
+    if all[i]:match('^%d+') == ARGV[2] then
         local cursor, behind = tonumber(all[i + 1]), 0
         for _, place in ipairs(places) do
             if place < cursor then behind = behind + 1 end
@@ -228,5 +305,6 @@ for i = 1, #all, 2 do
         call('HSET', cursors, all[i], cursor - behind)
     end
 end
-return 1
-""")
+return #places
+"""
+)

@@ -1,20 +1,20 @@
 """Waiting for work without taking any.
 
 A blocking pop loses the item if its caller dies, and BLMOVE watches one list. Client tracking makes Redis say when any
-of the four lists or the delayed set changes, whoever wrote to it.
+of the lists or the delayed set changes, whoever wrote to it.
 """
 
 from __future__ import annotations
 
 import contextlib
 import logging
-import selectors
-import socket
 from collections.abc import Sequence
 
 from redis import ResponseError
 
-from redeliver_kombu.redis._client import FAILURES, Client
+from redeliver.adapter import Waker
+from redeliver_kombu.redis._errors import FAILURES
+from redeliver_kombu.redis._node import Node
 
 _log = logging.getLogger("redeliver.redis")
 
@@ -22,22 +22,17 @@ _log = logging.getLogger("redeliver.redis")
 class Watch:
     """Its subscription to `channel`, on which nothing is published, shows other consumers that this one is alive."""
 
-    def __init__(self, client: Client, channel: str) -> None:
-        self._client = client
-        self._connection = client.push_connection()
+    def __init__(self, node: Node, channel: str) -> None:
+        self._node = node
         with contextlib.ExitStack() as stack:
+            self._waker = stack.enter_context(contextlib.closing(Waker()))
+            self._connection = node.connect(protocol=3)
             stack.callback(self._connection.disconnect)
-            self._selector = stack.enter_context(selectors.DefaultSelector())
-            self._alarm, self._trigger = (stack.enter_context(end) for end in socket.socketpair())
-            self._trigger.setblocking(False)
-            self._selector.register(self._alarm, selectors.EVENT_READ)
             try:
                 self.tracking = self._offered("CLIENT", "TRACKING", "ON")
                 self.subscribed = self._offered("SUBSCRIBE", channel)
             except FAILURES as error:
-                raise client.translate(error) from None
-            if self.tracking:
-                self._selector.register(self._connection._sock, selectors.EVENT_READ)
+                raise node.translate(error) from None
             self._resources = stack.pop_all()
 
     def arm(self, keys: Sequence[str]) -> None:
@@ -48,25 +43,20 @@ class Watch:
                 while not isinstance(self._connection.read_response(), int):
                     pass  # Some parsers skip the pending notices, and some return them.
             except FAILURES as error:
-                raise self._client.translate(error) from None
+                raise self._node.translate(error) from None
 
     def changed(self) -> bool:
         try:
             return self.tracking and bool(self._connection.can_read(0))
         except FAILURES as error:
-            raise self._client.translate(error) from None
+            raise self._node.translate(error) from None
 
     def wait(self, seconds: float) -> bool:
         """Sleep until a change, an interruption or the time is up. Return True for a change."""
-        ready = [key.fileobj for key, _ in self._selector.select(seconds)]
-        if self._alarm in ready:
-            ready.remove(self._alarm)
-            self._alarm.recv(4096)
-        return bool(ready)
+        return self._waker.wait(seconds, self._connection.socket if self.tracking else None)
 
     def interrupt(self) -> None:
-        with contextlib.suppress(OSError):
-            self._trigger.send(b"!")
+        self._waker.wake()
 
     def close(self) -> None:
         self._resources.close()

@@ -1,0 +1,225 @@
+"""Which server takes the writes: one of the URL's hosts, the one that the sentinels name, or a slot's owner."""
+
+from __future__ import annotations
+
+import abc
+import math
+import threading
+import time
+from typing import Any
+
+import attrs
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+from redis.sentinel import Sentinel
+
+from redeliver import AuthenticationError, BrokerUnavailable, ConfigurationError, RedeliverError
+from redeliver.adapter import Host
+from redeliver_kombu.redis._errors import FAILURES, WrongNode, translate
+from redeliver_kombu.redis._node import Node
+from redeliver_kombu.redis._settings import Settings
+
+_Slots = list[tuple[range, Node]]
+_ALL_SLOTS = range(16384)
+
+
+class Nodes:
+    """Every server that has been heard of, by address."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._context = settings.tls.context() if settings.tls else None
+        self._known: dict[tuple[str, int], Node] = {}
+
+    def listed(self) -> list[Node]:
+        first = self._settings.hosts[0]
+        return [
+            self.at(host.name, host.port, None if host.password == first.password else host)
+            for host in self._settings.hosts
+        ]
+
+    def at(self, name: str, port: int, login: Host | None = None) -> Node:
+        if (name, port) not in self._known:
+            host = login or attrs.evolve(
+                self._settings.hosts[0],
+                name=name,
+                port=port,
+                username=self._settings.username,
+                password=self._settings.password,
+            )
+            self._known[name, port] = Node(self._settings, host, self._context)
+        return self._known[name, port]
+
+    def close(self) -> None:
+        for node in list(self._known.values()):
+            node.close()
+
+
+class Topology(abc.ABC):
+    """It keeps the last answer until a node fails, or until the answer is `_trusted_for` seconds old."""
+
+    name: str
+    _trusted_for = math.inf
+
+    def __init__(self, nodes: Nodes) -> None:
+        self._nodes = nodes
+        self._lock = threading.Lock()
+        self._slots: _Slots = []
+        self._trusted_until = 0.0
+        self._suspect: Node | None = None
+
+    def primary(self, slot: int) -> Node:
+        for slots, node in self._current():
+            if slot in slots:
+                return node
+        self._trusted_until = 0.0
+        raise BrokerUnavailable(f"no node of the Redis cluster serves slot {slot}; run `redis-cli --cluster check`")
+
+    def primaries(self) -> list[Node]:
+        return list(dict.fromkeys(node for _, node in self._current()))
+
+    def suspect(self, node: Node) -> None:
+        self._suspect, self._trusted_until = node, 0.0
+
+    def close(self) -> None:
+        self._nodes.close()
+
+    @abc.abstractmethod
+    def _discover(self) -> _Slots: ...
+
+    def _current(self) -> _Slots:
+        # While one thread asks again as a matter of routine, the others go on with the last answer.
+        if time.monotonic() >= self._trusted_until and self._lock.acquire(blocking=not self._trusted_until):
+            try:
+                if (started := time.monotonic()) >= self._trusted_until:
+                    self._slots = self._discover()
+                    # Slow answers are asked for less often.
+                    self._trusted_until = time.monotonic() + max(self._trusted_for, 10 * (time.monotonic() - started))
+            finally:
+                self._lock.release()
+        return self._slots
+
+    def _in_order(self, nodes: list[Node]) -> list[Node]:
+        return sorted(nodes, key=lambda node: node is self._suspect)
+
+
+class Listed(Topology):
+    """One server, or a primary and its replicas that something else fails over."""
+
+    name = "standalone"
+
+    def _discover(self) -> _Slots:
+        nodes = self._nodes.listed()
+        if len(nodes) == 1:
+            return [(_ALL_SLOTS, nodes[0])]
+        reasons = []
+        # The one in use comes first, because a primary that has come back may not know yet that it was replaced.
+        for node in dict.fromkeys([*(node for _, node in self._slots), *nodes]):
+            try:
+                if node.hello().get(b"role", b"master") == b"master":
+                    return [(_ALL_SLOTS, node)]
+                reasons.append(f"{node.where} is a replica")
+            except BrokerUnavailable as error:
+                reasons.append(str(error))
+        raise BrokerUnavailable(f"no host in the URL is a primary: {'; '.join(reasons)}")
+
+
+class Cluster(Topology):
+    name = "cluster"
+
+    def __init__(self, nodes: Nodes, seed: Node) -> None:
+        super().__init__(nodes)
+        self._members = [seed]
+
+    def _discover(self) -> _Slots:
+        reasons = []
+        for member in self._in_order(list(dict.fromkeys([*self._members, *self._nodes.listed()]))):
+            try:
+                reply = member.run("CLUSTER", "SLOTS")
+            except BrokerUnavailable as error:
+                reasons.append(str(error))
+                continue
+            shards = [
+                (range(first, last + 1), [self._node(member, *each[:2]) for each in servers])
+                for first, last, *servers in reply
+            ]
+            if shards:
+                self._members = [member, *(node for _, servers in shards for node in servers)]
+                return [(slots, servers[0]) for slots, servers in shards]
+            reasons.append(f"{member.where} knows of no slots")
+        raise BrokerUnavailable(f"no node of the Redis cluster answers: {'; '.join(reasons[:3])}")
+
+    def _node(self, asked: Node, name: bytes | None, port: int) -> Node:
+        # A node that does not know its own address is on the host that was asked.
+        return self._nodes.at(name.decode() if name and name != b"?" else asked.host.name, port)
+
+
+class Sentinels(Topology):
+    name = "sentinel"
+    # A primary that was replaced while alive takes writes until it is told, and then drops them.
+    _trusted_for = 0.5
+
+    def __init__(self, nodes: Nodes, settings: Settings) -> None:
+        super().__init__(nodes)
+        self._settings = settings
+        addresses = [(host.name, host.port) for host in settings.hosts]
+        arguments = {"protocol": 2, "retry": Retry(NoBackoff(), 0)} | settings.sentinel_connection
+        try:
+            self._sentinel: Any = Sentinel(addresses, settings.min_other_sentinels, arguments)  # type: ignore[no-untyped-call,unused-ignore]
+        except (TypeError, *FAILURES) as error:
+            raise ConfigurationError(f"redis-py refused sentinel_kwargs: {error}") from None
+        self._clients = list(zip(settings.hosts, self._sentinel.sentinels, strict=True))
+
+    def close(self) -> None:
+        super().close()
+        for _, client in self._clients:
+            client.close()
+
+    def _discover(self) -> _Slots:
+        errors: list[RedeliverError] = []
+        for place, (host, client) in enumerate(self._clients):
+            try:
+                node = self._ask(f"the sentinel at {host}", client)
+            except RedeliverError as error:
+                errors.append(error)
+            else:
+                self._clients.insert(0, self._clients.pop(place))
+                return [(_ALL_SLOTS, node)]
+        if self._slots and all(isinstance(error, WrongNode) for error in errors):
+            return self._slots  # The primary may well outlive its sentinels.
+        lasting = [error for error in errors if not isinstance(error, BrokerUnavailable)]
+        if lasting and (not self._slots or len(lasting) == len(errors)):
+            raise lasting[0]
+        raise BrokerUnavailable("; ".join(map(str, errors)))
+
+    def _ask(self, where: str, client: Any) -> Node:
+        """`Sentinel.discover_master` gives one error for a wrong name, a wrong password and a failover."""
+        name = self._settings.master_name
+        try:
+            watched = client.sentinel_masters()
+        except FAILURES as cause:
+            error = translate(cause, where, self._settings.scrub)
+            if isinstance(error, AuthenticationError):
+                error = AuthenticationError(f"{where} refused the login; give its password as sentinel_password")
+            raise error from None
+        if name not in watched:
+            raise ConfigurationError(f"{where} watches {', '.join(watched) or 'nothing'}; check master_name ({name!r})")
+        if not self._sentinel.check_master_state(watched[name], name):
+            raise BrokerUnavailable(f"{where} says that {name} is down, or sees too few other sentinels")
+        return self._nodes.at(watched[name]["ip"], watched[name]["port"])
+
+
+def discover(settings: Settings, nodes: Nodes) -> Topology:
+    if settings.has_sentinels:
+        return Sentinels(nodes, settings)
+    reasons = []
+    for node in nodes.listed():
+        try:
+            mode = node.hello().get(b"mode")
+        except BrokerUnavailable as error:
+            reasons.append(str(error))
+            continue
+        if mode == b"sentinel":
+            raise ConfigurationError(f'{node.where} is a sentinel; write "sentinel://{node.host}?master_name=NAME"')
+        return Cluster(nodes, node) if mode == b"cluster" else Listed(nodes)
+    raise BrokerUnavailable("; ".join(reasons))

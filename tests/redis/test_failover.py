@@ -1,0 +1,179 @@
+"""Sentinel and Redis Cluster. The chaos run does more, for longer."""
+
+import collections
+import contextlib
+import itertools
+import signal
+
+import attrs
+import kombu
+import pytest
+import redis
+
+import redeliver
+from redeliver import ConfigurationError, PublishUnknown, RedeliverError
+from redeliver.adapter import Stats
+from redeliver_kombu.redis import RedisAdapter
+from tests.sqlite.redrives import check_overlapping_passes, check_two_redrives_deliver_each_letter_once
+from tests.sqlite.support import bodies, letters, new_route, outgoing, put, take
+from tests.waiting import until
+
+sentinel = pytest.mark.broker("redis-sentinel")
+SHARDED = [
+    pytest.param(name, marks=[pytest.mark.broker(name), pytest.mark.everywhere])
+    for name in ("redis-cluster", "redis-valkey-cluster")
+]
+
+
+def direct(server):
+    return redis.Redis("127.0.0.1", server.ports["redis"], protocol=2)
+
+
+def check_nothing_is_lost(url, source, fault, has_failed_over, **settings):
+    """Each message fails once, so the fault meets publishes, claims, retries and acks."""
+    confirmed, handled, numbers = set(), set(), itertools.count()
+
+    def handle(message):
+        if message.attempt == 1:
+            raise redeliver.Retry(0.2)
+        handled.add(message.body)
+
+    def publish(until_done):
+        def once():
+            batch = [b"%d" % next(numbers) for _ in range(10)]
+            with contextlib.suppress(RedeliverError):
+                broker.publish_many(source, batch)
+                confirmed.update(batch)
+            return until_done()
+
+        until(once, 120)
+
+    with redeliver.connect(url, **settings) as broker, broker.worker(source, handle) as worker:
+        publish(lambda: len(handled) > 100)
+        fault()
+        publish(has_failed_over)
+        before = len(confirmed)
+        publish(lambda: len(confirmed) > before + 100)
+        until(lambda: confirmed <= handled, what=lambda: f"{len(confirmed - handled)} confirmed messages")
+        until(lambda: broker.stats(source) == Stats(ready=0, in_flight=0, waiting=0, dead=0))
+        assert worker.health().alive
+
+
+@sentinel
+def test_a_celery_projects_url_and_options_find_the_primary(server):
+    route = new_route()
+    url = ";".join(f"{helper.url}/1" for helper in server.helpers)
+    options = {"master_name": "mymaster", "sentinel_kwargs": {"socket_timeout": 30}, "min_other_sentinels": 2}
+    with kombu.Connection(url, transport_options=options) as connection:
+        connection.Producer().publish(b"x", routing_key=route.source)
+    with (
+        contextlib.closing(RedisAdapter(url, transport_options=options)) as adapter,
+        contextlib.closing(adapter.consume(route, 1)) as consumer,
+    ):
+        assert bodies(take(consumer, 1)) == [b"x"]
+        assert [finding.check for finding in adapter.check(route) if finding.status != "ok"] == ["replication"]
+    for wrong, cure in [(url, "master_name=mymaster"), (f"{url}?master_name=typo", "watches mymaster")]:
+        with pytest.raises(ConfigurationError, match=cure):
+            RedisAdapter(wrong)
+    with pytest.raises(ConfigurationError, match="sentinel://"):
+        RedisAdapter(server.helpers[0].url.replace("sentinel", "redis"))
+
+
+@pytest.mark.parametrize("name", [pytest.param("redis-sentinel", marks=sentinel), *SHARDED])
+def test_a_killed_primary_loses_no_confirmed_message(name, server):
+    source = new_route().source
+    primary = server.leader(source)
+    check_nothing_is_lost(server.url, source, primary.kill, lambda: not primary.running)
+    assert server.leader(source) is not primary
+
+
+@sentinel
+@pytest.mark.everywhere
+def test_with_every_replica_awaited_a_primary_that_is_replaced_alive_loses_nothing(server):
+    source = new_route().source
+    old = server.leader(source)
+    with direct(server.helpers[0]) as watcher:
+        check_nothing_is_lost(
+            server.url,
+            source,
+            lambda: watcher.execute_command("SENTINEL", "FAILOVER", "mymaster"),
+            lambda: server.leader(source) is not old,
+            wait_for_replicas=2,
+        )
+
+
+@sentinel
+@pytest.mark.everywhere
+@pytest.mark.parametrize(("replicas", "result"), [(0, type(None)), (1, PublishUnknown)])
+def test_only_with_the_setting_does_a_confirm_need_a_replica(server, replicas, result):
+    route = new_route()
+    stopped = [node.processes[0] for node in server.nodes if node is not server.leader(route.source)]
+    with contextlib.closing(RedisAdapter(server.url, wait_for_replicas=replicas, timeout=1)) as adapter:
+        try:
+            for process in stopped:
+                process.send_signal(signal.SIGSTOP)
+            assert type(adapter.send(route.source, [outgoing(b"x")])[0]) is result
+        finally:
+            for process in stopped:
+                process.send_signal(signal.SIGCONT)
+
+
+@sentinel
+@pytest.mark.everywhere
+def test_work_goes_on_without_the_sentinels(server):
+    route = new_route()
+    with contextlib.closing(RedisAdapter(server.url)) as adapter:
+        for helper in server.helpers:
+            helper.kill()
+        with contextlib.closing(adapter.consume(route, 1)) as consumer:
+            assert not consumer.receive(1, 0.6)
+            put(adapter, route.source, [b"x"])
+            assert bodies(take(consumer, 1)) == [b"x"]
+
+
+@sentinel
+@pytest.mark.everywhere
+def test_a_list_of_hosts_finds_the_primary_among_its_replicas(server):
+    route = new_route()
+    nodes = sorted(server.nodes, key=lambda node: node is server.leader(route.source))
+    with contextlib.closing(RedisAdapter(";".join(node.url for node in nodes))) as adapter:
+        put(adapter, route.source, [b"x"])
+
+
+@pytest.mark.parametrize("name", SHARDED)
+def test_queues_spread_over_the_nodes_and_dead_letters_may_be_on_another(name, server, adapter, consume):
+    routes = [new_route() for _ in range(30)]
+    for route in routes:
+        put(adapter, route.source, [b"x"])
+    assert len(collections.Counter(adapter.explain(route)["server"] for route in routes)) == 3
+    assert {(route.source, None) for route in routes} <= set(adapter.sources())
+    far = next(route for route in routes if server.leader(route.source) is not server.leader(route.dead_letter))
+    consumer = consume(far)
+    [original] = take(consumer, 1)
+    assert adapter.send_dead_letters(far, [outgoing(b"x", original=original)]) == [None]
+    consumer.ack([original])
+    consumer.close()
+    assert adapter.stats(far) == Stats(ready=0, in_flight=0, waiting=0, dead=1)
+    assert bodies(letters(adapter, far)) == [b"x"]
+    check_overlapping_passes(adapter, attrs.evolve(far, dead_letter=f"{far.dead_letter}-1"))
+    check_two_redrives_deliver_each_letter_once(adapter, server.url, new_route(), 500)
+
+
+@pytest.mark.parametrize("name", SHARDED)
+def test_a_slot_that_moves_to_another_node_loses_nothing(name, server):
+    source = new_route().source
+    old = server.leader(source)
+    new = next(node for number in range(100) if (node := server.leader(str(number))) is not old)
+
+    def move():
+        with direct(old) as giver, direct(new) as taker:
+            slot = giver.execute_command("CLUSTER KEYSLOT", source)
+            giver_id, taker_id = (each.execute_command("CLUSTER MYID") for each in (giver, taker))
+            taker.execute_command("CLUSTER SETSLOT", slot, "IMPORTING", giver_id)
+            giver.execute_command("CLUSTER SETSLOT", slot, "MIGRATING", taker_id)
+            while keys := giver.execute_command("CLUSTER GETKEYSINSLOT", slot, 1):
+                giver.execute_command("MIGRATE", "127.0.0.1", new.ports["redis"], keys[0], 0, 30_000)
+            for each in (taker, giver):
+                each.execute_command("CLUSTER SETSLOT", slot, "NODE", taker_id)
+
+    check_nothing_is_lost(server.url, source, move, lambda: server.leader(source) is new)
