@@ -13,6 +13,7 @@ from ._tls import certificate
 
 _CLUSTER_ID = "cmVkZWxpdmVyLXRlc3RiZA"
 _SCRAM = "org.apache.kafka.common.security.scram.ScramLoginModule required;"
+_QUIET = "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"
 _PORTS = ("kafka", "admin", "controller", "proxy", "behind_proxy")
 
 
@@ -76,8 +77,7 @@ class Kafka:
             **conf,
         }
         lines = (f"{key}={str(v).lower() if isinstance(v, bool) else v}\n" for key, v in settings.items())
-        levels = {"defaultLogLevel": "warn", "log.org.apache.kafka.clients.NetworkClient": "error"}
-        flags = ["-Xmx1g", *(f"-Dorg.slf4j.simpleLogger.{name}={level}" for name, level in levels.items())]
+        flags = ["-Xmx1g", _QUIET, "-Dorg.slf4j.simpleLogger.log.org.apache.kafka.clients.NetworkClient=error"]
         command = [
             *_java.launcher("LaunchKafka", self.fetch(), full_jit=full_jit, flags=flags),
             f"{HOST}:{ports['admin']}",
@@ -115,6 +115,13 @@ class ThreeNodes(ClusterRecipe):
         metadata = _metadata(cluster)
         partitions = [each for topic in metadata.topics.values() for each in topic.partitions.values()]
         return len(metadata.brokers) == 3 and all(len(each.isrs) == len(each.replicas) for each in partitions)
+
+
+def peer(source: Path, *libraries: str) -> list[str]:
+    """Build a Java program against these "group:artifact:version", and return the command that runs it."""
+    dependencies = [_java.dependency(each) for each in (*libraries, "org.slf4j:slf4j-simple:2.0.17")]
+    classes = _java.compiled([source], _java.jars(f"kafka-peer-{source.stem}", dependencies))
+    return [_java.java(), *_java.QUICK_START, _QUIET, "-cp", classes, source.stem]
 
 
 def _metadata(cluster: Cluster) -> Any:

@@ -56,7 +56,7 @@ class KafkaAdapter(Adapter):
         partitions = self._partitions_of(destination)
 
         def make(message: Outgoing) -> Record:
-            return self._producer.spread(_records.to_record(message, stays_with_source=False), partitions)
+            return self._producer.spread(_records.to_record(message, is_copy=False), partitions)
 
         results = self._send(destination, messages, make, copies=False)
         if any(results):
@@ -65,7 +65,7 @@ class KafkaAdapter(Adapter):
 
     def send_retries(self, route: Route, copies: Sequence[Outgoing]) -> Sequence[Exception | None]:
         def make(copy: Outgoing) -> Record:
-            record = _records.to_record(copy, stays_with_source=True)
+            record = _records.to_record(copy, is_copy=True)
             record.partition = _rungs.rung_for(copy.delay)
             return record
 
@@ -73,8 +73,8 @@ class KafkaAdapter(Adapter):
 
     def send_dead_letters(self, route: Route, copies: Sequence[Outgoing]) -> Sequence[Exception | None]:
         def make(letter: Outgoing) -> Record:
-            record = _records.to_record(letter, stays_with_source=True)
-            record.headers += _conventions.spring_headers(route, letter)
+            record = _records.to_record(letter, is_copy=True)
+            record.headers += _conventions.spring_headers(route, letter, _records.Origin.in_header(record))
             return record
 
         return self._send(route.dead_letter, copies, make, copies=True)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from redeliver.adapter import Delivery, Header, Outgoing, Route
 from redeliver_kafka import _names
-from redeliver_kafka._records import WAIT, Origin, RawHeaders, Receipt, raw_headers
+from redeliver_kafka._records import ORIGIN, WAIT, Origin, RawHeaders, Receipt, raw_headers
 
 _SPRING, _CONNECT = "kafka_dlt-", "__connect.errors."
 # @RetryableTopic leaves "dlt-" out of most names.
@@ -16,8 +16,10 @@ _RETRY_SUFFIX = r"-retry(-\d+)?"
 _LISTENER_FAILED = re.compile(r"Listener (?:failed|method '.*?' threw exception); (.*)", re.DOTALL)
 
 
-def spring_headers(route: Route, letter: Outgoing) -> RawHeaders:
+def spring_headers(route: Route, letter: Outgoing, origin: Origin | None) -> RawHeaders:
     """What Spring's `DeadLetterPublishingRecoverer` would add."""
+    if Header.SOURCE not in letter.headers:  # It is imported, and nobody knows where it failed.
+        return []
     error_type = letter.headers.get(Header.ERROR_TYPE)
     fields: dict[str, object] = {
         "original-topic": route.source,
@@ -27,8 +29,7 @@ def spring_headers(route: Route, letter: Outgoing) -> RawHeaders:
         "exception-message": letter.headers.get(Header.ERROR_MESSAGE),
         "exception-stacktrace": letter.headers.get(Header.TRACEBACK),
     }
-    if letter.original is not None and isinstance(letter.original.receipt, Receipt):
-        origin = letter.original.receipt.origin
+    if origin is not None:
         fields |= {
             "original-partition": origin.partition.to_bytes(4, signed=True),
             "original-offset": origin.offset.to_bytes(8, signed=True),
@@ -46,23 +47,27 @@ def read_letter(delivery: Delivery, route: Route) -> None:
     """Take both conventions' headers out of a letter. For another writer's, put the library's in their place."""
     spring: dict[str, list[bytes]] = {}
     connect: dict[str, str] = {}
+    others: RawHeaders = []
     for name, value in raw_headers(delivery.receipt.message) or ():
         if name.startswith(_CONNECT):
             connect[name.removeprefix(_CONNECT)] = _text(value)
         elif match := _SPRINGS.fullmatch(name):
             spring.setdefault(match[1] or match[2], []).append(value or b"")
         else:
+            others.append((name, value))
             continue
         delivery.headers.pop(name, None)
+    delivery.receipt.message.set_headers(others)
     delivery.headers.pop(WAIT, None)
-    if Header.REASON in delivery.headers:
-        return
-    if "original-topic" in spring:
-        found = _read_spring(spring, delivery.receipt)
-    elif "topic" in connect:
-        found = _read_connect(connect, delivery.receipt)
-    else:
-        return
+    if Header.SOURCE not in delivery.headers:
+        if "original-topic" in spring:
+            _describe(delivery, route, _read_spring(spring, delivery.receipt))
+        elif "topic" in connect:
+            _describe(delivery, route, _read_connect(connect, delivery.receipt))
+    delivery.headers[ORIGIN] = delivery.receipt.origin.header  # A saved letter keeps it.
+
+
+def _describe(delivery: Delivery, route: Route, found: dict[str, str | None]) -> None:
     source, group = found[Header.SOURCE] or "", found.pop(Header.SUBSCRIPTION, None)
     # A letter that names no group may be any subscription's.
     mine = group is None or group == _names.group_of(route)

@@ -26,10 +26,12 @@ _GRACE = 3.0  # The client looks for overdue messages once a second.
 class _Client:
     """A librdkafka producer, and the thread on which it reports."""
 
-    def __init__(self, settings: Settings, *, squeeze: bool) -> None:
+    def __init__(self, settings: Settings, first_topic: str, *, squeeze: bool) -> None:
         self.ended = threading.Event()
         self.native = settings.producer(confluent_kafka.Producer, squeeze=squeeze, error_cb=self._on_error)
-        self._thread = threading.Thread(target=self._report, name="redeliver-kafka-confirms", daemon=True)
+        self._thread = threading.Thread(
+            target=self._report, args=(first_topic,), name="redeliver-kafka-confirms", daemon=True
+        )
         self._thread.start()
 
     def close(self) -> None:
@@ -40,7 +42,11 @@ class _Client:
         if error.fatal():
             self.ended.set()
 
-    def _report(self) -> None:
+    def _report(self, first_topic: str) -> None:
+        # The client asks for its producer id after an answer from a proper node, or else only half a second later.
+        with contextlib.suppress(KafkaException):
+            for _ in range(3):
+                self.native.list_topics(first_topic, 0.3)
         while not self.ended.is_set():
             with contextlib.suppress(KafkaException, SystemError):  # A fatal error is raised here, not called back.
                 self.native.poll(0.1)
@@ -66,7 +72,9 @@ class Producer:
     def partitions(self, topic: str) -> int:
         """How many the client itself knows of, since it refuses a record for any other. 0 if it knows none yet."""
         with _errors.translated(f"look up the topic {topic!r}", self._settings):
-            found = self._native(squeeze=False).list_topics(topic, min(self._settings.timeout, 10)).topics.get(topic)
+            found = (
+                self._native(topic, squeeze=False).list_topics(topic, min(self._settings.timeout, 10)).topics.get(topic)
+            )
         return len(found.partitions) if found else 0
 
     def spread(self, record: Record, partitions: int) -> Record:
@@ -78,7 +86,7 @@ class Producer:
     def start(self, topic: str, record: Record, done: _Done, *, squeeze: bool = False) -> None:
         """Call `done` once, on any thread, with `None` or with why the record is not confirmed."""
         try:
-            self._native(squeeze=squeeze).produce(
+            self._native(topic, squeeze=squeeze).produce(
                 topic,
                 record.value,
                 record.key,
@@ -127,13 +135,13 @@ class Producer:
         silence = PublishUnknown(f"Kafka did not confirm a message for {topic!r} in {self._settings.timeout:g} s")
         return [results.get(index, silence) for index in range(len(records))]
 
-    def _native(self, *, squeeze: bool) -> confluent_kafka.Producer:
+    def _native(self, topic: str, *, squeeze: bool) -> confluent_kafka.Producer:
         with self._lock:
             if self._closed:
                 raise BrokerUnavailable("this connection to Kafka is closed")
             client = self._clients.get(squeeze)
             native = None if client is None or client.ended.is_set() else getattr(client, "native", None)
             if native is None:
-                client = self._clients[squeeze] = _Client(self._settings, squeeze=squeeze)
+                client = self._clients[squeeze] = _Client(self._settings, topic, squeeze=squeeze)
                 native = client.native
             return native

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
+import operator
+import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
@@ -27,6 +30,8 @@ _EPOCH = datetime.fromtimestamp(0, UTC)
 _MILLISECOND = timedelta(milliseconds=1)
 _LAST_MILLISECOND = 253_402_214_400_000
 _RECENT = 30 * 60 * 1000
+_ORIGIN_FORM = re.compile(r"[0-9]{1,18} [0-9]( [0-9]{1,9} [0-9]{1,18})?")
+_call_headers = operator.methodcaller("headers")
 
 
 @attrs.define
@@ -50,11 +55,13 @@ class Origin(NamedTuple):
     def of(cls, message: Message, header: object = None) -> Origin:
         """The record's own place, unless its `ORIGIN` header tells of an earlier one."""
         kind, timestamp = message.timestamp()
-        numbers = [timestamp, kind, message.partition() or 0, message.offset() or 0]
-        words = header.split() if isinstance(header, str) and header.isascii() else []
-        if len(words) in (2, 4) and all(word.isdigit() and len(word) < 19 for word in words):
-            numbers[: len(words)] = map(int, words)
-        return cls(*numbers) if numbers[2] < 2**31 else cls.of(message)
+        earlier, own = _numbers(header), [timestamp, kind, message.partition() or 0, message.offset() or 0]
+        return cls(*earlier, *own[len(earlier) :])
+
+    @classmethod
+    def in_header(cls, record: Record) -> Origin | None:
+        numbers = _numbers(_text(dict(record.headers).get(ORIGIN)))
+        return cls(*numbers) if len(numbers) == 4 else None
 
     @property
     def header(self) -> str:
@@ -63,6 +70,11 @@ class Origin(NamedTuple):
     @property
     def timestamp_name(self) -> str:
         return "LogAppendTime" if self.timestamp_type == TIMESTAMP_LOG_APPEND_TIME else "CreateTime"
+
+
+def _numbers(header: object) -> list[int]:
+    match = _ORIGIN_FORM.fullmatch(header) if isinstance(header, str) else None
+    return [int(word) for word in match[0].split()] if match else []
 
 
 class Receipt(Mapping[str, Any]):
@@ -98,16 +110,22 @@ class Receipt(Mapping[str, Any]):
         if message.value() is None:
             fields["tombstone"] = True
         pairs = [pair for pair in raw_headers(message) or () if not pair[0].startswith(Header.PREFIX)]
-        if len(dict(pairs)) < len(pairs):
-            fields["raw_headers"] = pairs
+        counts = Counter(name for name, _ in pairs)
+        if beyond_text := [pair for pair in pairs if counts[pair[0]] > 1 or not isinstance(_text(pair[1]), str)]:
+            fields["raw_headers"] = beyond_text
         return fields
 
 
 def raw_headers(message: Message) -> RawHeaders | None:
-    """`None` if the client can't read them, which is so when a name is not UTF-8."""
+    """`None`, the first time, if a name is not UTF-8. From then on the message has no headers.
+
+    The client then returns a list with a null pointer in it, and keeps that list. Python turns the result into a
+    `SystemError`, but not in a direct call that it has optimised, after which touching the list crashes the process.
+    """
     try:
-        return message.headers() or []  # type: ignore[return-value]  # It gives a list, though it takes a dict too.
+        return _call_headers(message) or []
     except (SystemError, UnicodeError):
+        message.set_headers([])
         return None
 
 
@@ -141,35 +159,56 @@ def now_in_millis() -> int:
     return math.ceil(time.time() * 1000)
 
 
-def to_record(outgoing: Outgoing, *, stays_with_source: bool) -> Record:
-    """A copy keeps its original's raw key, null value and raw headers, but for what an operator has changed."""
-    original, fields = outgoing.original, outgoing.properties or {}
+def to_record(outgoing: Outgoing, *, is_copy: bool) -> Record:
+    """`is_copy` is for a retry or a dead letter, which still counts as the record in its source."""
+    original, stamp = outgoing.original, (outgoing.properties or {}).get("timestamp")
+    timestamp = None if stamp is None else (stamp - _EPOCH) // _MILLISECOND
     key = None if outgoing.key is None else _bytes(outgoing.key)
-    timestamp = (fields["timestamp"] - _EPOCH) // _MILLISECOND if "timestamp" in fields else None
-    if original is not None and isinstance(receipt := original.receipt, Receipt):
-        message, origin = receipt.message, receipt.origin
-        if outgoing.key in (original.key, original.headers.get(Header.KEY, original.key)):
-            key = message.key()
-        null, pairs = message.value() is None, raw_headers(message) or []
-        if timestamp is not None:
-            origin = origin._replace(timestamp=timestamp)
-        # A copy is stamped afresh: retention would take one that kept an old timestamp.
-        stamp, history = 0, origin.header if stays_with_source else f"{max(origin.timestamp, 0)} 1"
+    record = Record(outgoing.body, key, [])
+    if original is not None and isinstance(original.receipt, Receipt):
+        _keep_raw_parts(record, outgoing, original)
+        # The record itself is stamped afresh: retention would take one that kept an old timestamp.
+        origin = original.receipt.origin
+        origin = origin if timestamp is None else origin._replace(timestamp=timestamp)
+        record.headers.append((ORIGIN, (origin.header if is_copy else f"{max(origin.timestamp, 0)} 1").encode()))
     else:
-        raw_key, null, pairs = _native_fields(fields)
-        if raw_key is not None and outgoing.key in (None, _key_text(raw_key)):
-            key = raw_key
-        # Kafka would also refuse a timestamp from the future, and a wait is counted from the timestamp.
-        native = timestamp is None or not (
-            stays_with_source or outgoing.delay or abs(timestamp - now_in_millis()) > _RECENT
-        )
-        stamp, history = (timestamp or 0, "") if native else (0, f"{timestamp} 1")
-    record = Record(None if null and not outgoing.body else outgoing.body, key, _merged(outgoing.headers, pairs), stamp)
-    if history:
-        record.headers.append((ORIGIN, history.encode()))
+        _set_raw_parts(record, outgoing, imported=is_copy)
+        if timestamp is not None and ORIGIN not in outgoing.headers:
+            # Kafka also refuses a timestamp from the future, and a wait is counted from the timestamp.
+            if is_copy or outgoing.delay or abs(timestamp - now_in_millis()) > _RECENT:
+                record.headers.append((ORIGIN, b"%d 1" % timestamp))
+            else:
+                record.timestamp = timestamp
     if outgoing.delay > 0:
         set_wait(record, outgoing.delay)
     return record
+
+
+def _keep_raw_parts(record: Record, copy: Outgoing, original: Delivery) -> None:
+    """The original's raw key, null value and raw headers, but for what an operator has changed."""
+    message = original.receipt.message
+    if copy.key in (original.key, original.headers.get(Header.KEY, original.key)):
+        record.key = message.key()
+    if message.value() is None and not copy.body:
+        record.value = None
+    record.headers = _merged(copy.headers, raw_headers(message) or [])
+
+
+def _set_raw_parts(record: Record, outgoing: Outgoing, *, imported: bool) -> None:
+    fields = outgoing.properties or {}
+    key, null, pairs = fields.get("raw_key"), fields.get("tombstone", False), fields.get("raw_headers", [])
+    if not (key is None or isinstance(key, bytes)) or not isinstance(null, bool):
+        raise PublishError("the property raw_key must be bytes, and tombstone must be True or False")
+    if not isinstance(pairs, list | tuple) or not all(map(_is_raw_header, pairs)):
+        raise PublishError("the property raw_headers must be a list of (name, bytes or None)")
+    if key is not None and outgoing.key in (None, _key_text(key)):
+        record.key = key
+    if null and not outgoing.body:
+        record.value = None
+    # A saved letter's headers have become text, so its raw ones win. In a publish, the caller's text does.
+    shown = {name: _text(value) for name, value in pairs}
+    headers = {**outgoing.headers, **shown} if imported else {**shown, **outgoing.headers}
+    record.headers = _merged(headers, [(name, value) for name, value in pairs])
 
 
 def set_wait(record: Record, seconds: float) -> None:
@@ -177,34 +216,21 @@ def set_wait(record: Record, seconds: float) -> None:
     record.headers.append((WAIT, b"%d" % math.ceil(seconds * 1000)))
 
 
-def _native_fields(fields: Mapping[str, Any]) -> tuple[bytes | None, bool, RawHeaders]:
-    key, null, pairs = fields.get("raw_key"), fields.get("tombstone", False), fields.get("raw_headers", [])
-    if not (key is None or isinstance(key, bytes)) or not isinstance(null, bool):
-        raise PublishError("the property raw_key must be bytes, and tombstone must be True or False")
-    if not isinstance(pairs, Sequence) or not all(map(_is_raw_header, pairs)):
-        raise PublishError("the property raw_headers must be a list of (name, bytes or None)")
-    return key, null, [(name, value) for name, value in pairs]
-
-
 def _is_raw_header(pair: object) -> bool:
-    return (
-        isinstance(pair, list | tuple)
-        and len(pair) == 2
-        and isinstance(pair[0], str)
-        and isinstance(pair[1], bytes | None)
-    )
+    match pair:
+        case [str(name), bytes() | None]:
+            return not name.startswith(Header.PREFIX)
+    return False
 
 
 def _merged(headers: Mapping[str, Any], raw: RawHeaders) -> RawHeaders:
     """`headers` decides what is sent. Where it agrees with the last raw value of a name, all the raw values go."""
+    for name in headers:
+        if b"\0" in _bytes(name):  # The client would cut the name there, and crashes on one that is not Unicode.
+            raise PublishError(f"a header's name can't contain NUL on Kafka; rename {name!r}")
     kept = {name for name, value in dict(raw).items() if name in headers and headers[name] == _text(value)}
-    merged = [pair for pair in raw if pair[0] in kept]
-    for name, value in headers.items():
-        if name not in kept:
-            if b"\0" in _bytes(name):  # The client would cut the name there, and crashes on one that is not Unicode.
-                raise PublishError(f"a header's name can't contain NUL on Kafka; rename {name!r}")
-            merged.append((name, None if value is None else _bytes(value)))
-    return merged
+    others = [(name, None if value is None else _bytes(value)) for name, value in headers.items() if name not in kept]
+    return [pair for pair in raw if pair[0] in kept] + others
 
 
 def _bytes(value: object) -> bytes:

@@ -1,5 +1,7 @@
 """Kafka through its own client, as another program sees it."""
 
+import socket
+import struct
 import threading
 import time
 
@@ -77,6 +79,9 @@ class Native:
         found = self.admin.list_consumer_group_offsets([ConsumerGroupTopicPartitions(group)])[group].result()
         return {each.partition: each.offset for each in found.topic_partitions if each.topic == topic}
 
+    def commit(self, group, place):
+        self.admin.alter_consumer_group_offsets([ConsumerGroupTopicPartitions(group, [place])])[group].result()
+
     def owners(self, group, topic):
         """The `client.id` that has each partition, once the group is stable."""
         found = self.admin.describe_consumer_groups([group])[group].result()
@@ -89,7 +94,7 @@ class Native:
 
 
 class Calls(list):
-    """A handler that notes each message, holds those that start with "slow" and fails those that start with "poison"."""
+    """A handler that notes each message. It holds a body that starts with "slow", and fails one with "poison"."""
 
     def __init__(self):
         self.gate = threading.Event()
@@ -120,3 +125,25 @@ def bury(broker, topic, count, handler=fail, **arguments):
     """Run a worker until it has made this many dead letters."""
     with broker.worker(topic, handler, **arguments) as worker:
         until(lambda: worker.health().dead_lettered >= count, what=worker.health)
+
+
+def _crc32c(data):
+    crc = 0xFFFFFFFF
+    for byte in data:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ (0x82F63B78 if crc & 1 else 0)
+    return crc ^ 0xFFFFFFFF
+
+
+def write_with_a_binary_header_name(port, topic):
+    """No client writes one on purpose. This is a Produce request of version 3, with lengths as zigzag numbers."""
+    record = b"\0\0\0" + b"\x01" + b"\x08body" + b"\x02" + b"\x02\xff" + b"\x02v"
+    now = int(time.time() * 1000)
+    covered = struct.pack(">hiqqqhii", 0, 0, now, now, -1, -1, -1, 1) + bytes([2 * len(record)]) + record
+    batch = struct.pack(">qiibI", 0, len(covered) + 9, -1, 2, _crc32c(covered)) + covered
+    request = struct.pack(">hhihhhiih", 0, 3, 1, -1, -1, 1, 30_000, 1, len(topic)) + topic.encode()
+    request += struct.pack(">iii", 1, 0, len(batch)) + batch
+    with socket.create_connection(("127.0.0.1", port), 30) as connection:
+        connection.sendall(struct.pack(">i", len(request)) + request)
+        connection.recv(1000)

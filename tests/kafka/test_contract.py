@@ -2,7 +2,7 @@ import pytest
 
 import testbed
 from redeliver_contracts import AdapterContract, RetryCycleContract
-from tests.kafka.support import QUICK
+from tests.kafka.support import QUICK, write_with_a_binary_header_name
 from tests.testbed.proxied import ThroughAProxy
 
 
@@ -13,6 +13,10 @@ class OnKafka(ThroughAProxy):
     def proxy(self, server):
         with testbed.Proxy(f"kafka://127.0.0.1:{server.ports['behind_proxy']}", port=server.ports["proxy"]) as proxy:
             yield proxy
+
+    @pytest.fixture
+    def write_unreadable(self, server):
+        return lambda source: write_with_a_binary_header_name(server.ports["kafka"], source)
 
     def connect_settings(self):
         return QUICK

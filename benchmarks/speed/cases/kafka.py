@@ -1,0 +1,28 @@
+from collections.abc import Iterator
+from dataclasses import replace
+
+from benchmarks.speed.case import OURS, Case, faster
+from benchmarks.speed.cases._common import STORM, on_every_broker
+from benchmarks.speed.trial import Trial
+
+_CLIENTS = ("confluent-kafka", "aiokafka")
+_BACKGROUND, _EACH = "plain loop, background commits", "plain loop, committing each"
+
+
+def cases() -> Iterator[Case]:
+    peers = {
+        f"FastStream, {client}": Trial("peer_faststream_kafka", variant=client, count=4_000) for client in _CLIENTS
+    }
+    loops = {_BACKGROUND: Trial("plain_kafka", count=400_000), _EACH: Trial("plain_kafka", variant="each", count=4_000)}
+    trials = {OURS: Trial("ours", count=200_000), **loops, **peers}
+    yield Case("kafka", "no-op", trials, [faster(10, *peers), faster(0.15, _BACKGROUND)])
+
+    loop = "plain produce, flush and commit"
+    trials = {
+        OURS: replace(STORM, count=20_000),
+        loop: replace(STORM, contestant="plain_kafka", variant="each", count=800),
+    }
+    yield Case("kafka", "storm", trials, [faster(10, loop)])
+
+    # Kafka's messages are limited to 1 MB, so the case of large bodies has nothing to compare.
+    yield from (case for case in on_every_broker("kafka", count=50_000) if case.name != "1 MB bodies")

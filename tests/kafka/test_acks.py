@@ -1,0 +1,140 @@
+"""Messages of one partition are acked in any order, on a broker that commits one offset."""
+
+import contextlib
+import random
+
+import pytest
+from confluent_kafka import TopicPartition
+
+import redeliver
+from redeliver.adapter import Route
+from redeliver_kafka import KafkaAdapter
+from tests.kafka.support import QUICK, Calls
+from tests.waiting import until
+
+pytestmark = pytest.mark.broker("kafka")
+
+
+def numbers(count):
+    return [b"%d" % number for number in range(count)]
+
+
+@contextlib.contextmanager
+def consuming(url, topic):
+    route = Route(source=topic, dead_letter=f"{topic}-dlt")
+    with contextlib.closing(KafkaAdapter(url, **QUICK)) as adapter:
+        adapter.declare(route)
+        with contextlib.closing(adapter.consume(route, 2**15)) as consumer:
+            yield consumer
+
+
+def take(consumer, count):
+    held = []
+    until(lambda: held.extend(consumer.receive(count - len(held), 0.1)) or len(held) >= count, pause=0)
+    return held
+
+
+def test_a_slow_message_holds_the_commit_but_not_its_partition(broker, native, topic):
+    native.create(topic)
+    native.write(topic, b"first", b"slow", *numbers(500))
+    calls = Calls()
+    with broker.worker(topic, calls, concurrency=4) as worker:
+        until(lambda: worker.health().handled == 501)
+        until(lambda: broker.stats(topic).ready == 1)
+        assert native.committed(topic, topic) == {0: 1}
+        calls.gate.set()
+        until(lambda: native.committed(topic, topic) == {0: 502})
+
+
+def test_a_clean_stop_keeps_thousands_of_scattered_acks(broker_url, native, topic):
+    native.create(topic)
+    native.write(topic, *numbers(20_000))
+    left, chance = set(numbers(20_000)), random.Random(0)
+    with consuming(broker_url, topic) as consumer:
+        for _ in range(5):
+            acked = chance.sample(take(consumer, 1000), 400)
+            consumer.ack(acked)
+            left -= {delivery.body for delivery in acked}
+    got = []
+    with consuming(broker_url, topic) as consumer:
+        while len(got) < len(left):
+            batch = take(consumer, min(1000, len(left) - len(got)))
+            consumer.ack(batch)
+            got += [delivery.body for delivery in batch]
+    assert got == sorted(left, key=int)
+    assert native.committed(topic, topic) == {0: 20_000}
+
+
+def test_no_more_is_handed_over_than_a_commit_can_describe(broker_url, native, topic):
+    native.create(topic)
+    native.write(topic, *numbers(6000))
+    with consuming(broker_url, topic) as consumer:
+        held = take(consumer, 4000)
+        assert consumer.receive(100, 0.3) == []
+        consumer.ack(held[1::2])
+        held = held[::2] + take(consumer, 2000)
+    with consuming(broker_url, topic) as consumer:
+        assert [each.body for each in take(consumer, 4000)] == [each.body for each in held]
+
+
+def test_a_backlog_that_outgrows_the_buffer_comes_whole_and_in_order(broker, native, topic):
+    bodies = [b"%d " % number + bytes(10_000) for number in range(1500)]
+    native.create(topic)
+    native.write(topic, b"slow", *bodies)
+    calls = Calls()
+    with broker.worker(topic, calls):
+        calls.wait(1).gate.wait(0.5)  # Time to fill the buffer, so that fetching has to start again.
+        calls.gate.set()
+        calls.wait(1501)
+    assert calls.bodies == [b"slow", *bodies]
+
+
+def test_transactions_leave_no_lag_and_aborted_records_are_not_handled(broker, native, topic):
+    native.create(topic)
+    producer = native.producer(topic, **{"transactional.id": topic})
+    producer.init_transactions(60)
+    for body in (b"kept", b"aborted", b"kept too"):
+        producer.begin_transaction()
+        producer.produce(topic, body)
+        producer.flush(60)
+        (producer.abort_transaction if body == b"aborted" else producer.commit_transaction)(60)
+    calls = Calls()
+    with broker.worker(topic, calls):
+        until(lambda: native.committed(topic, topic) == {0: 6})
+    assert calls.bodies == [b"kept", b"kept too"]
+    assert broker.stats(topic).ready == 0
+
+
+def test_a_worker_goes_on_from_another_programs_commit(broker, native, topic):
+    native.create(topic)
+    native.write(topic, *numbers(5))
+    native.commit("billing", TopicPartition(topic, 0, 3, "its own metadata"))
+    calls = Calls()
+    with broker.worker(topic, calls, subscription="billing"):
+        calls.wait(2)
+    assert calls.bodies == [b"3", b"4"]
+
+
+def test_a_commit_beyond_the_end_of_the_log_skips_nothing(broker, native, topic):
+    native.create(topic)
+    native.write(topic, *numbers(3))
+    native.commit(topic, TopicPartition(topic, 0, 1000))
+    calls = Calls()
+    with broker.worker(topic, calls):
+        calls.wait(3)
+    assert calls.bodies == numbers(3)
+    assert native.committed(topic, topic) == {0: 3}
+
+
+def test_a_topic_that_is_deleted_under_a_worker_is_made_again_and_read_from_its_start(broker_url, native, topic):
+    native.create(topic)
+    native.write(topic, b"old", b"old")
+    calls, settings = Calls(), {"topic.metadata.propagation.max.ms": 0, "topic.metadata.refresh.interval.ms": 500}
+    with redeliver.connect(broker_url, **settings) as broker, broker.worker(topic, calls):
+        until(lambda: native.committed(topic, topic) == {0: 2})
+        native.admin.delete_topics([topic])[topic].result()
+        until(lambda: len(getattr(native.topics().get(topic), "partitions", ())) == 12)
+        native.write(topic, *({"value": body, "partition": 0} for body in numbers(5)))
+        calls.wait(7)
+    assert calls.bodies[2:] == numbers(5)
+    assert len({message.id for message in calls}) == 7

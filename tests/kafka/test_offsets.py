@@ -1,0 +1,71 @@
+"""The ledger of a partition's offsets, and its form in a commit."""
+
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from redeliver_kafka._offsets import Checkpoint, Ledger
+
+
+def committed(ledger):
+    checkpoint = Checkpoint(ledger.points, "abc")
+    assert len(checkpoint.metadata) < 4096
+    return Checkpoint.read(checkpoint.offset, checkpoint.metadata)
+
+
+@given(st.lists(st.sampled_from([1, 1, 1, 2, 47, 3000, 10**12]), max_size=60), st.randoms())
+def test_each_owner_gets_exactly_what_the_last_one_left_unfinished(steps, chance):
+    log = [sum(steps[: end + 1]) for end in range(len(steps))]
+    unfinished, start = set(log), Checkpoint([0])
+    for reach in (*sorted(chance.randint(0, len(log)) for _ in range(3)), chance.randint(0, len(log)), len(log)):
+        ledger = Ledger(start.points)
+        read = [offset for offset in log[:reach] if offset >= start.offset]
+        opened = [offset for offset in read if ledger.open(offset)]
+        assert opened == sorted(unfinished.intersection(log[:reach]))
+        for offset in chance.sample(opened, len(opened) // 2):
+            ledger.finish(offset)
+            unfinished.remove(offset)
+        start = committed(ledger)
+        assert all(start.offset <= offset for offset in unfinished)
+
+
+@pytest.mark.parametrize("keep_one_in", [1, 2, 100])
+def test_whatever_is_acked_after_the_ledger_filled_fits_a_commit(keep_one_in):
+    ledger, offset, held = Ledger([10**15]), 10**15, []
+    while ledger.has_room(offset):
+        ledger.open(offset)
+        if offset % keep_one_in:
+            ledger.finish(offset)
+        else:
+            held.append(offset)
+        offset += 1
+    assert len(held) > 1900
+    random.Random(0).shuffle(held)
+    while held:
+        for _ in range(min(300, len(held))):
+            ledger.finish(held.pop())
+        assert committed(ledger).points == [*sorted(held), offset]
+    assert ledger.has_room(offset)
+
+
+def test_an_unfinished_record_that_was_compacted_away_does_not_hold_the_commit():
+    ledger = Ledger([3, 5, 9])
+    assert [ledger.open(offset) for offset in (4, 5, 8)] == [False, True, False]
+    ledger.finish(5)
+    assert ledger.points == [9]
+
+
+@pytest.mark.parametrize(
+    "metadata",
+    [None, "", "another program's", 'redeliver1 6 abc 0 ""', "redeliver1 7 abc 0 ~", "redeliver1 7 abc 0 !"],
+)
+def test_metadata_that_makes_no_sense_finishes_nothing(metadata):
+    assert Checkpoint.read(7, metadata).points == [7]
+
+
+def test_the_stored_form_stays_readable():
+    stored = "redeliver1 7 abc 1500 \"#R'"
+    assert Checkpoint.read(7, stored) == Checkpoint([7, 8, 10, 110], "abc", 1.5)
+    assert Checkpoint([7, 8, 10, 110], "abc", 1.5).metadata == stored
