@@ -1,5 +1,6 @@
 """The suite as a stranger runs it: in an empty folder, with none of this project's configuration."""
 
+import inspect
 import os
 import re
 import subprocess
@@ -9,8 +10,9 @@ from xml.etree import ElementTree
 
 import attrs
 
+import redeliver.adapter
 import redeliver_contracts
-from redeliver.adapter import Capabilities
+from redeliver.adapter import TLS, Adapter, Capabilities, Consumer
 
 GUIDE = (Path(__file__).parents[2] / "docs" / "writing-an-adapter.md").read_text()
 ADAPTER, TESTS = re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)
@@ -37,13 +39,22 @@ def test_the_guides_adapter_passes_the_whole_suite(tmp_path):
     (tmp_path / "test_tiny.py").write_text(TESTS)
     outcomes = run_pytest(tmp_path)
     assert len(ADAPTER.splitlines()) <= 100
-    assert sum(outcome == "passed" for outcome, _ in outcomes.values()) >= 40
+    assert sum(outcome == "passed" for outcome, _ in outcomes.values()) >= 80
     assert {result for result in outcomes.values() if result[0] != "passed"} == {
         ("skipped", "the adapter declares Capabilities.counts_deliveries=False"),
         ("skipped", "the adapter declares Capabilities.ordering=False"),
         ("skipped", "the adapter declares Capabilities.subscriptions=False"),
         ("skipped", "the adapter declares Capabilities.typed_headers=False"),
+        ("skipped", "the adapter declares Capabilities.broker_retries=False"),
+        ("skipped", "Adapter.exists and Adapter.sources return None"),
+        ("skipped", "Adapter.stats counts nothing"),
+        ("skipped", "Adapter.stats does not count dead letters, so a short pass can't be known"),
         ("skipped", "Consumer.wake returns False"),
+        ("skipped", "the URL has no password"),
+        ("skipped", "the URL has no single host and port"),
+        ("skipped", "the suite can't put a proxy in front of this broker"),
+        ("skipped", "there is no `small_source` fixture"),
+        ("skipped", "there is no `write_unreadable` fixture"),
         ("skipped", "there is no `black_hole` fixture"),
         ("skipped", "there is no `cut_connections` fixture"),
         ("skipped", "there is no `restart_broker` fixture"),
@@ -87,3 +98,12 @@ def test_the_guide_names_every_hook_and_capability():
     hooks = [name for name in dir(redeliver_contracts.AdapterContract) if not re.match(r"_|test_|rig$", name)]
     for name in [*hooks, *attrs.fields_dict(Capabilities)]:
         assert re.search(rf"\| [^|]*`{name}\b", GUIDE), name
+
+
+def test_the_guide_names_every_optional_method_and_piece_of_the_kit():
+    for interface in (Adapter, Consumer):
+        for name, member in vars(interface).items():
+            if inspect.isfunction(member) and name not in (*interface.__abstractmethods__, "close"):
+                assert f"`{interface.__name__}.{name}`" in GUIDE
+    for name in {*redeliver.adapter.__all__, *TLS.SETTINGS} - {"Route", "Stats", "Header", "find_adapter"}:
+        assert re.search(rf"\b{name}\b", GUIDE), name

@@ -21,3 +21,7 @@ class TestNetworked(redeliver_contracts.AdapterContract):
 
     def short_lease_settings(self):
         return {"timeout": 3}
+
+    @pytest.fixture
+    def restart_broker(self):
+        return None

@@ -138,6 +138,28 @@ DURABLE = {
     operations.PutsLettersBackOnClose,
 }
 
+# These are caught only when a wait runs out, or in child processes.
+SLOWER = {
+    network.LeaksDescriptors,
+    network.MarksOnlySomeSocketsForAFork,
+    network.SharesItsConnectionWithAChild,
+    network.WaitsForEver,
+    operations.ChecksByConsuming,
+    operations.CountsRetriesAsReady,
+    operations.ListsDeadLettersAsSources,
+    operations.PutsLettersBackOnClose,
+    operations.WearsLettersOut,
+    storage.ConfirmsWhatIsTooLarge,
+    storage.DeduplicatesPublishesById,
+    storage.ForgetsARejectedMessage,
+    storage.HasAFlagForACount,
+    storage.HidesTheBrokersHeaderAndTheUsersToo,
+    storage.IsNotDurable,
+    storage.LosesDeliveriesWithoutAWord,
+    storage.PretendsToWake,
+    storage.RevokesWhatItStillHolds,
+}
+
 
 class Impatient(redeliver_contracts.AdapterContract):
     patience = 2.0
@@ -204,7 +226,10 @@ def url(adapter, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("adapter", CAUGHT_BY, ids=lambda adapter: adapter.__name__)
+@pytest.mark.parametrize(
+    "adapter",
+    [pytest.param(one, id=one.__name__, marks=[pytest.mark.everywhere] * (one in SLOWER)) for one in CAUGHT_BY],
+)
 def test_a_broken_adapter_is_caught(adapter, url, tmp_path, request):
     case, guarantee = CAUGHT_BY[adapter]
     contract = ImpatientOnANetwork() if issubclass(adapter, networked.Networked) else Impatient()

@@ -46,7 +46,7 @@ class RoundTrip:
 
     def test_generated_bodies_headers_and_keys_arrive_unchanged(self, rig: Rig) -> None:
         # Imported here so that child processes, which import this package, start sooner.
-        from hypothesis import HealthCheck, Phase, given, settings
+        from hypothesis import HealthCheck, Phase, example, given, settings
         from hypothesis import strategies as st
 
         queue = rig.queue()
@@ -56,12 +56,14 @@ class RoundTrip:
 
         @settings(
             max_examples=rig.count(40, least=15),
-            phases=[Phase.generate],  # Each step of shrinking a lost message would take all of the patience.
+            # No shrinking: each step of it for a lost message would take all of the patience.
+            phases=[Phase.explicit, Phase.generate],
             deadline=None,
             derandomize=True,
             database=None,
             suppress_health_check=list(HealthCheck),
         )
+        @example(b" ", {"app_Case": " a ", "app_case": "%41+\\c\r\n", "app_empty": "", "app_number": "007"}, " k ")
         @given(
             st.binary(max_size=300),
             st.dictionaries(names, st.text(characters, max_size=30), max_size=4),
