@@ -19,7 +19,6 @@ _REFUSED = {
     "etcd": ("etcd", _NO_DELAY, _SERVERS),
     "filesystem": ("filesystem", _NO_DELAY, _EMBEDDED),
     "gcpubsub": ("Google Pub/Sub", _NO_DELAY, _SERVERS),
-    "librabbitmq": ("librabbitmq", "redeliver reaches RabbitMQ through py-amqp", "the same URL with amqp://"),
     "mongodb": ("MongoDB", _NO_DELAY, _SERVERS),
     "pgmq": ("PGMQ", "no adapter has been tested against it", _SERVERS),
     "pyro": ("Pyro", _NO_DELAY, _SERVERS),

@@ -16,7 +16,7 @@ _GROUP = "redeliver.adapters"
 _DISTRIBUTION = "redeliver-mq"
 _EXTRAS = {"pulsar": "pulsar", "stomp": "activemq", "amqp": "kombu", "amqps": "kombu", "pyamqp": "kombu"}
 _EXTRAS |= dict.fromkeys(("redis", "rediss", "sentinel", "valkey", "valkeys"), "redis")
-_EXTRAS |= {"sqs": "sqs", "kafka": "kafka"}
+_EXTRAS |= {"sqs": "sqs", "kafka": "kafka", "librabbitmq": "kombu"}
 
 _registered: dict[str, Callable[..., Adapter]] = {}
 

@@ -72,17 +72,20 @@ def _hide_in_one(url: str) -> str:
     scheme, separator, rest = url.partition("://")
     if not separator:
         scheme, rest = "", url
-    start = find_query(rest)
-    if start is not None and ";" not in rest[start:] and _has_at_in_a_setting(rest[start:]):
-        return scheme + separator + _hide_login(rest[:start]) + _hide_parameters(rest[start:])
-    secret = re.search(_SECRET_PARAMETER, rest)
-    if secret and secret.start() < rest.rfind("@"):
+    head, mark, query = rest.partition("?")
+    if _has_at_in_a_setting(head, query):
+        return scheme + separator + _hide_login(head) + _hide_parameters(mark + query)
+    secrets = (re.search(pattern, rest) for pattern in (_SECRET_PARAMETER, _URL_PARAMETER))
+    if any(secret and secret.start() < rest.rfind("@") for secret in secrets):
         return f"{scheme}{separator}***"
     return scheme + separator + _hide_parameters(_hide_login(rest))
 
 
-def _has_at_in_a_setting(query: str) -> bool:
-    return bool(re.search(_PARAMETER_WITH_AT, query.rpartition("@")[0][-2000:]))
+def _has_at_in_a_setting(head: str, query: str) -> bool:
+    """Only where that is plain. Otherwise the "@" counts as the end of a password."""
+    names_a_host = re.match(r"[\w\[]", head.rpartition("@")[2]) and has_hosts(head)
+    before_at = "?" + query.rpartition("@")[0][-2000:]
+    return bool(names_a_host and not re.search("[?;]", query) and re.search(_PARAMETER_WITH_AT, before_at))
 
 
 def _hide_login(text: str) -> str:

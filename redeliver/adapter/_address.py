@@ -55,7 +55,8 @@ class Address:
             after_secret = False
             for name, value in pairs:
                 if name not in names and not passes(name):
-                    raise self._unknown(name, known, may_be_secret=in_url and (after_secret or not value))
+                    is_odd = after_secret or not value or not re.fullmatch(r"[\w.-]+", name)
+                    raise self._unknown(name, known, may_be_secret=in_url and is_odd)
                 after_secret = after_secret or _is_secret(name)
                 if value is not None:
                     own = aliases.get(name, name)
