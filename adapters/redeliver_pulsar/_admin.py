@@ -82,7 +82,7 @@ class Admin:
         tenants = ["public"]
         with suppress(AuthenticationError):
             tenants = self.get("tenants")
-        namespaces = []
+        namespaces: list[str] = []
         for tenant in set(tenants) - {"pulsar"}:
             with suppress(AuthenticationError):
                 namespaces += self.get("namespaces/{}", tenant) or ()

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pulsar
 
-from redeliver import AuthenticationError, BrokerUnavailable, ConfigurationError, RedeliverError
+from redeliver import AuthenticationError, BrokerUnavailable, ConfigurationError, PublishError, RedeliverError
 from redeliver_pulsar._settings import Settings
 
 
@@ -24,6 +24,7 @@ class SchemaRefused(ConfigurationError):
 
 
 _BAD_LOGIN = (AuthenticationError, "the broker refused the credentials; check token, token_file or authentication")
+_FULL = (PublishError, "its backlog is over the quota; work the backlog off, or raise the quota")
 _CAUSES: dict[type[Exception], tuple[type[RedeliverError], str]] = {
     pulsar.AuthenticationError: _BAD_LOGIN,
     pulsar.ErrorGettingAuthenticationData: _BAD_LOGIN,
@@ -44,6 +45,8 @@ _CAUSES: dict[type[Exception], tuple[type[RedeliverError], str]] = {
         SchemaRefused,
         "the topic requires another schema; publish with the property schema_version, or lift the namespace's rule",
     ),
+    pulsar.ProducerBlockedQuotaExceededError: _FULL,
+    pulsar.ProducerBlockedQuotaExceededException: _FULL,
     pulsar.ProducerBusy: (Busy, "another producer has its producer_name, or has the topic to itself"),
     pulsar.ConsumerBusy: (
         Busy,

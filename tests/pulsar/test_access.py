@@ -4,6 +4,8 @@ import base64
 import hmac
 import json
 import os
+from contextlib import closing
+from functools import partial
 
 import pulsar
 import pytest
@@ -11,7 +13,7 @@ import pytest
 import redeliver
 import testbed
 from redeliver import AuthenticationError, ConfigurationError
-from tests.pulsar.support import QUICK, Handler, work
+from tests.pulsar.support import QUICK, Admin, Handler, work
 
 pytestmark = pytest.mark.broker("pulsar")
 
@@ -69,6 +71,12 @@ def test_a_dead_host_among_several(secured, topic):
     cycle(url, topic, token=token("admin"), operation_timeout_seconds=30)
 
 
+def test_several_hosts_over_tls(secured, topic):
+    url = secured.tls_url.replace("://", f"://127.0.0.1:{testbed.free_port()},")
+    with redeliver.connect(url, token=token("admin"), ca_file=secured.ca_file, operation_timeout_seconds=30) as broker:
+        assert broker.publish(topic, b"order")
+
+
 def test_an_existing_client_is_used_and_left_open(secured, topic):
     silent = pulsar.FileLogger(pulsar.LoggerLevel.Error, os.devnull)
     client = pulsar.Client(secured.url, pulsar.AuthenticationToken(token("admin")), logger=silent)
@@ -86,6 +94,24 @@ def test_a_bad_token(secured, wrong):
     with pytest.raises(AuthenticationError, match="refused the credentials") as caught:
         redeliver.connect(secured.url, token=wrong)
     assert str(wrong) not in str(caught.value)
+
+
+def test_the_client_alone_calls_a_bad_token_a_timeout(secured, topic):
+    silent = pulsar.FileLogger(pulsar.LoggerLevel.Error, os.devnull)
+    client = pulsar.Client(secured.url, pulsar.AuthenticationToken("x"), operation_timeout_seconds=1, logger=silent)
+    with closing(client), pytest.raises(pulsar.Timeout):
+        client.create_producer(topic)
+
+
+def test_the_admin_api_gets_the_token(secured, topic):
+    connect = partial(redeliver.connect, secured.url, admin_url=Admin(secured).url, operation_timeout_seconds=30)
+    with connect(token=token("admin")) as broker:
+        broker.declare(topic)
+        assert broker.stats(topic).dead == 0
+    with connect(token=token("guest")) as broker:
+        assert broker.dead_letters(topic).exists() is None
+        with pytest.raises(AuthenticationError, match="admin API"):
+            broker.stats(topic)
 
 
 def test_a_bad_token_over_tls_or_in_an_object(secured):
@@ -106,5 +132,5 @@ def test_a_role_without_permissions(secured, topic):
 
 
 def test_a_certificate_that_is_not_trusted(secured):
-    with pytest.raises(ConfigurationError, match=r"not trusted.*tls_trust_certs_file_path"):
+    with pytest.raises(ConfigurationError, match=r"not trusted.*ca_file"):
         redeliver.connect(secured.tls_url, token=token("admin"), operation_timeout_seconds=1)

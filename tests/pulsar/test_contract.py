@@ -1,3 +1,4 @@
+import _pulsar
 import pytest
 
 from redeliver_contracts import AdapterContract, RetryCycleContract
@@ -8,6 +9,11 @@ class OnPulsar(ThroughAProxy):
     @pytest.fixture(autouse=True)
     def find_the_admin_api(self, admin):
         self.admin_url = admin.url
+
+    @pytest.fixture
+    def write_unreadable(self, client):
+        message = _pulsar.MessageBuilder().content(b"odd").property("raw", b"\xff").build()
+        return lambda source: client.create_producer(source)._producer.send(message)
 
     def connect_settings(self):
         return {"operation_timeout_seconds": 30, "send_timeout_seconds": 30, "admin_url": self.admin_url}

@@ -50,6 +50,19 @@ def test_a_rejected_publish_ends_and_spares_its_neighbours(broker, admin, topic)
     assert admin.subscription(topic)["msgBacklog"] < 20
 
 
+def test_a_full_topic_says_so(broker, broker_url, admin, namespace):
+    topic = f"{namespace}/orders"
+    broker.declare(topic)
+    broker.publish_many(topic, [bytes(10_000)] * 5)
+    admin.call("POST", f"namespaces/{namespace}/backlogQuota", {"limitSize": 10_000, "policy": "producer_exception"})
+    until(lambda: admin.call("GET", f"persistent/{topic}/stats")["backlogQuotaLimitSize"] == 10_000)
+    with (
+        redeliver.connect(broker_url, operation_timeout_seconds=30) as other,
+        pytest.raises(PublishError, match="quota"),
+    ):
+        other.publish(topic, b"order")
+
+
 def test_a_rejected_dead_letter_stays_on_the_source_and_runs_once(broker, admin, topic):
     broker.declare(topic)
     limit_size(admin, f"{topic}-redeliver-DLQ", 20_000)
