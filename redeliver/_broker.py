@@ -2,37 +2,44 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextvars
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol, Self, runtime_checkable
 
 from redeliver import _fields, _properties, _publish
-from redeliver._breaker import Breaker
 from redeliver._clock import Clock
 from redeliver._connection import Connection
 from redeliver._dead_letters import DeadLetters
 from redeliver._durations import Duration, show
-from redeliver._engine.run import Run
-from redeliver._engine.setup import Setup
+from redeliver._engine.run import Host, Source
 from redeliver._errors import ConfigurationError, PolicyError
-from redeliver._listener import Listener, check_callable
+from redeliver._lifespan import Lifespan
+from redeliver._listener import Listener
 from redeliver._policy import RedeliveryPolicy
 from redeliver._publisher import Publisher
 from redeliver._records import Event, Message
+from redeliver._settings import Batch, Breaker, WorkerSettings, check_type
 from redeliver._urls import scheme_of
 from redeliver._worker import Worker
 from redeliver.adapter import Adapter, Capabilities, Outgoing, Route, Stats
 
 _DEFAULT_POLICY = RedeliveryPolicy()
-_MOST_LANES, _MOST_PREFETCH = 10_000, 2**15
 
 
 def connect(url: str, **settings: Any) -> Broker:
     """Connect to the broker that the URL's scheme names. `settings` go to its adapter."""
     return Broker(Connection(url, settings), settings.get("clock") or Clock())
+
+
+@runtime_checkable
+class _App(Protocol):
+    """An `App`, which is built on this module."""
+
+    def _workers_on(self, broker: Broker) -> Worker: ...
 
 
 class Broker:
@@ -42,7 +49,7 @@ class Broker:
         self._connection = connection
         self._url = connection.url
         self._clock = clock
-        self._running: set[Run] = set()
+        self._host = Host(connection, clock)
         self._publisher = Publisher(connection, clock)
 
     def __repr__(self) -> str:
@@ -131,7 +138,7 @@ class Broker:
     def worker(
         self,
         source: str,
-        listener: Listener | Callable[[Message], object],
+        listener: Listener | Callable[[Any], object],
         *,
         policy: RedeliveryPolicy | None = None,
         subscription: str | None = None,
@@ -144,35 +151,35 @@ class Broker:
         state_dir: str | os.PathLike[str] | None = None,
         on_event: Callable[[Event], object] | None = None,
         redact: Callable[[str], str] | None = None,
+        timeout: Duration | None = None,
+        rate: float | str | None = None,
+        batch: Batch | None = None,
     ) -> Worker:
         """Declare the source, and return a worker for it that has not started yet."""
-        _fields.count("concurrency", concurrency)
-        prefetch = max(32, 2 * concurrency) if prefetch is None else _fields.count("prefetch", prefetch)
-        if concurrency > _MOST_LANES or prefetch > _MOST_PREFETCH:
-            raise ConfigurationError(f"concurrency can be {_MOST_LANES:,} at most, and prefetch {_MOST_PREFETCH:,}")
-        if prefetch < concurrency:
-            raise ConfigurationError(f"prefetch counts running messages too, so it must be {concurrency} or more here")
-        _check_type("breaker", breaker, Breaker)
-        _check_type("ordered", ordered, bool)
-        for name, hook in (("on_event", on_event), ("redact", redact)):
-            if hook is not None:
-                check_callable(name, hook, plain=True)
-        setup = Setup(
-            adapter=self._adapter,
-            url=self._url,
-            clock=self._clock,
-            route=self._route(source, subscription, policy, options, ordered=ordered),
-            listener=listener if isinstance(listener, Listener) else Listener(listener),
+        settings = WorkerSettings(
+            source=source,
+            policy=policy,
+            subscription=subscription,
             concurrency=concurrency,
             prefetch=prefetch,
+            options=options,
+            ordered=ordered,
             breaker=breaker,
-            max_crashes=_fields.count("max_crashes", max_crashes),
-            state_dir=None if state_dir is None else Path(state_dir),
+            max_crashes=max_crashes,
+            state_dir=state_dir,
             on_event=on_event,
             redact=redact,
+            timeout=timeout,
+            rate=rate,
+            batch=batch,
         )
-        self._adapter.declare(setup.route)
-        return Worker(setup, self)
+        return self._worker([(settings, listener if isinstance(listener, Listener) else Listener(listener))], None)
+
+    def workers(self, app: _App) -> Worker:
+        """Declare the app's sources, and return one worker for all of them that has not started yet."""
+        if not isinstance(app, _App):
+            raise ConfigurationError(f"workers takes an App, not {show(app)}; for one listener, use worker")
+        return app._workers_on(self)
 
     def dead_letters(
         self,
@@ -218,7 +225,7 @@ class Broker:
         return self._adapter.explain(self._route(source, subscription, policy, options))
 
     def close(self) -> None:
-        runs = list(self._running)
+        runs = self._host.runs()
         if not all([run.stop(None) for run in runs]):  # noqa: C419  (Each must be stopped.)
             # This is a handler or the workers' loop, and they need the connection until it has returned.
             threading.Thread(target=contextvars.Context().run, args=(self.close,), name="redeliver-close").start()
@@ -238,13 +245,19 @@ class Broker:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        import asyncio
-
         await asyncio.to_thread(self.close)
 
     @property
     def _adapter(self) -> Adapter:
         return self._connection.adapter
+
+    def _worker(self, listeners: Sequence[tuple[WorkerSettings, Listener]], lifespan: Lifespan | None) -> Worker:
+        sources = [
+            Source(self._route(s.source, s.subscription, s.policy, s.options, ordered=s.ordered), listener, s)
+            for s, listener in listeners
+        ]
+        _declare_all(self._adapter, [source.route for source in sources])
+        return Worker(sources, lifespan, self._host)
 
     def _check_open(self) -> None:
         self._connection.check_open()
@@ -267,10 +280,10 @@ class Broker:
         self._check_open()
         adapter, scheme = self._adapter, scheme_of(self._url)
         _check_name("source", source)
-        _check_type("policy", policy, RedeliveryPolicy)
+        check_type("policy", policy, RedeliveryPolicy)
         if options is not None and adapter.options_type is None:
             raise ConfigurationError(f"{scheme}:// takes no options, but got a {type(options).__name__}; leave it out")
-        _check_type("options", options, adapter.options_type or object)
+        check_type("options", options, adapter.options_type or object)
         if subscription is not None:
             _check_name("subscription", subscription)
             if not adapter.capabilities.subscriptions:
@@ -299,6 +312,10 @@ def _check_name(what: str, name: str) -> None:
         raise ConfigurationError(f"{what} must have no control characters, not {show(name)}")
 
 
-def _check_type(name: str, value: object, kind: type) -> None:
-    if value is not None and not isinstance(value, kind):
-        raise ConfigurationError(f"{name} must be a {kind.__name__}, not a {type(value).__name__}")
+def _declare_all(adapter: Adapter, routes: Sequence[Route]) -> None:
+    """Each takes several round trips, so they go side by side."""
+    if len(routes) == 1:
+        adapter.declare(routes[0])
+        return
+    with ThreadPoolExecutor(8, "redeliver-declare") as pool:
+        list(pool.map(adapter.declare, routes))

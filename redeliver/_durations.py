@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 import reprlib
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
+from email.utils import parsedate_to_datetime
 from typing import TypeAlias
 
 Duration: TypeAlias = float | timedelta | str
@@ -56,6 +57,21 @@ def _parse(text: str) -> float:
             if all(unit in _UNITS for _, unit in parts):
                 return sum(float(number) * _UNITS[unit] for number, unit in parts)
     raise ValueError(f'must be a duration such as "250ms", "5 s" or "1m30s" (ms, s, m, h, d, w), not {show(text)}')
+
+
+def to_timestamp(value: object) -> float | None:
+    """The time that a `datetime` or an HTTP date names, or `None` for anything else. A naive `datetime` is local."""
+    if isinstance(value, str) and ":" in value and len(value) <= _LONGEST_TEXT:
+        try:
+            date = parsedate_to_datetime(value)
+        except (ValueError, OverflowError):
+            return None
+        value = date if date.tzinfo else date.replace(tzinfo=UTC)
+    return value.timestamp() if isinstance(value, datetime) else None
+
+
+def time_until(timestamp: float, now: float) -> timedelta:
+    return timedelta(seconds=min(max(timestamp - now, 0), LONGEST_WAIT.total_seconds()))
 
 
 def format_duration(duration: timedelta) -> str:

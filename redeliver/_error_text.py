@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import logging
 import os
 import re
 import traceback
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import attrs
 
@@ -21,7 +22,7 @@ _CUT = " [...] "
 _LIBRARIES = (os.path.dirname(os.__file__) + os.sep, os.path.dirname(__file__) + os.sep, "<frozen")
 
 
-@attrs.define
+@attrs.frozen
 class ErrorText:
     type: str
     message: str
@@ -34,23 +35,49 @@ class ErrorText:
 
 
 def describe(error: BaseException, redact: Redact | None = None, *, trace: bool = False) -> ErrorText:
-    """Redaction comes before cutting, so that a secret is never cut into a shape that `redact` doesn't know."""
+    """Redaction comes before cutting, so that a secret is never cut into a shape that `redact` doesn't know.
+
+    A group whose errors have one type is described by the first of them, but keeps its whole stack trace.
+    """
+    whole_error, inner = error, leaves(error)
+    if all(type(leaf) is type(inner[0]) for leaf in inner):
+        error = inner[0]
     try:
         message = str(error)
     except BaseException:
         message = "<str() of the exception failed>"
-    text = ErrorText(clean(dotted_name(type(error)), 200), clean(_redacted(message, redact), _MESSAGE_BYTES))
-    if trace:
-        frames = tuple(
-            (frame.f_code.co_filename, line, frame.f_code.co_name)
-            for frame, line in traceback.walk_tb(error.__traceback__)
-        )
-        whole = _redacted(_format(error, frames, f"{text.type}: {message}" if message else text.type), redact)
-        if len(whole) > _TRACEBACK_BYTES:
-            whole = "\n".join(clean(line, _MESSAGE_BYTES) for line in whole.split("\n"))
-        text.traceback = clean(whole, _TRACEBACK_BYTES)
-        text.call_site = clean(_redacted(_call_site(frames), redact), 500) or None
-    return text
+    kind, told = clean(dotted_name(type(error)), 200), clean(_redacted(message, redact), _MESSAGE_BYTES)
+    if not trace:
+        return ErrorText(kind, told)
+    frames = tuple(
+        (frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in traceback.walk_tb(error.__traceback__)
+    )
+    whole = _redacted(_format(whole_error, frames, f"{kind}: {message}" if message else kind), redact)
+    if len(whole) > _TRACEBACK_BYTES:
+        whole = "\n".join(clean(line, _MESSAGE_BYTES) for line in whole.split("\n"))
+    call_site = clean(_redacted(_call_site(frames), redact), 500) or None
+    return ErrorText(kind, told, clean(whole, _TRACEBACK_BYTES), call_site)
+
+
+def leaves(error: BaseException) -> list[BaseException]:
+    """The errors inside a group and its nested groups. Any other error is its own leaf."""
+    found, rest = [], [error]
+    while rest:
+        if isinstance(current := rest.pop(), BaseExceptionGroup):
+            rest += reversed(current.exceptions)
+        else:
+            found.append(current)
+    return found
+
+
+def log_error(
+    log: logging.Logger, text: str, error: BaseException, redact: Redact | None, extra: dict[str, Any] | None = None
+) -> None:
+    """An error tracker needs the exception itself, but nothing that `redact` has not seen may reach a log."""
+    if redact is None:
+        log.error("%s", text, exc_info=error, extra=extra)
+    else:
+        log.error("%s\n%s", text, (describe(error, redact, trace=True).traceback or "").rstrip(), extra=extra)
 
 
 def _format(error: BaseException, frames: tuple[tuple[str, int, str], ...], last_line: str) -> str:

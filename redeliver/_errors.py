@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from datetime import timedelta
+import time
+from datetime import datetime, timedelta
 
-from redeliver._durations import LONGEST_WAIT, Duration, to_timedelta
+from redeliver._durations import LONGEST_WAIT, Duration, time_until, to_timedelta, to_timestamp
 
 
 class RedeliverError(Exception):
@@ -48,18 +49,49 @@ class UnreadableMessage(RedeliverError):
     """What `on_error` is told when the adapter itself can't read a message."""
 
 
-class Retry(RedeliverError):
-    """Raise this in a handler to choose the wait before the next attempt. It spends an attempt like any failure."""
+class HandlerTimeout(RedeliverError, TimeoutError):
+    """An attempt lasted longer than the worker's `timeout`. Its stack trace shows where the handler was then."""
 
-    def __init__(self, after: Duration | None = None) -> None:
+
+class Retry(RedeliverError):
+    """Raise this in a handler to choose the wait before the next attempt. It spends an attempt like any failure.
+
+    `after` is a duration, a `datetime`, or the text of an HTTP `Retry-After` header.
+    """
+
+    def __init__(self, after: Duration | datetime | None = None) -> None:
         super().__init__(after)
-        try:
-            self.after: timedelta | None = None if after is None else min(to_timedelta(after), LONGEST_WAIT)
-        except ValueError as error:
-            raise ConfigurationError(f"after {error}") from None
+        self.after: timedelta | None = None
+        if after is not None:
+            self.after, self._until = _read_after(after)
 
     def __str__(self) -> str:
         return "the handler asked for a retry"
+
+
+class Defer(RedeliverError):
+    """Raise this in a handler to come back later, with the same attempt number. `after` is as for `Retry`.
+
+    With `pause`, the worker holds its other messages for as long.
+    """
+
+    def __init__(self, after: Duration | datetime, pause: bool = False) -> None:
+        super().__init__(after, pause)
+        self.after, self._until = _read_after(after)
+        self.pause = bool(pause)
+
+    def __str__(self) -> str:
+        return "the handler asked to come back later"
+
+
+def _read_after(after: object) -> tuple[timedelta, float | None]:
+    """The wait from now, and the time at which it ends if `after` names one."""
+    try:
+        if (until := to_timestamp(after)) is not None:
+            return time_until(until, time.time()), until
+        return min(to_timedelta(after), LONGEST_WAIT), None
+    except ValueError as error:
+        raise ConfigurationError(f"after {error}; a datetime or an HTTP date will do too") from None
 
 
 class Reject(RedeliverError):

@@ -53,7 +53,11 @@ def jitter(value: float) -> float:
 
 
 def max_attempts(value: int | None) -> int | None:
-    return None if value is None else count("max_attempts", value, PolicyError)
+    try:
+        return None if value is None else count("max_attempts", value, PolicyError)
+    except PolicyError as error:
+        cure = 'use 1 for no retries; for no limit on attempts, leave it out and set max_age, such as "30d"'
+        raise PolicyError(f"{error}; {cure}") from None
 
 
 def max_delay(value: Duration | None) -> timedelta | None:

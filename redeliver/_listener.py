@@ -2,121 +2,228 @@
 
 from __future__ import annotations
 
-import functools
+import asyncio
+import contextvars
 import inspect
 import logging
-import sys
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol, TypeAlias, TypeVar, overload
 
 import attrs
 
-from redeliver._durations import show
-from redeliver._error_text import Redact, describe
-from redeliver._errors import ConfigurationError
+from redeliver._callables import Middleware, check_callable, finished, is_async, running_loop, wait_for, wrap
+from redeliver._error_text import Redact, describe, log_error
+from redeliver._errors import Defer
 from redeliver._records import Failure, Message
 
-if TYPE_CHECKING:
-    import asyncio
-
 log = logging.getLogger("redeliver")
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+
+class MessageDecoder(Protocol[T_co]):
+    """A `decode` that needs more than the body, such as the content type."""
+
+    def from_message(self, message: Message, /) -> T_co: ...
+
+
+Decode: TypeAlias = Callable[[bytes], T] | MessageDecoder[T]
+OnError: TypeAlias = Callable[[Failure], object]
+Given: TypeAlias = Message | Sequence[Message]
+
+
+class Supervisor(Protocol):
+    """A worker's attempt, as the listeners inside it see it. So a listener works the same however it is wrapped."""
+
+    @property
+    def redact(self) -> Redact | None: ...
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop | None: ...
+
+    def covers(self, given: Given) -> bool:
+        """Whether these are the attempt's messages. A handler may call other listeners with others."""
+
+    def report_to(self, listener: Listener) -> None:
+        """This listener has begun, so it must hear of a timeout."""
+
+    def failed(self, given: Given, error: BaseException, *, undecodable: bool = False) -> Sequence[Failure]:
+        """Decide what follows, and return what to report."""
+
+
+supervisor: contextvars.ContextVar[Supervisor | None] = contextvars.ContextVar("redeliver_attempt", default=None)
+
+
+class _Unsupervised:
+    """Outside a worker, nobody decides what follows a failure."""
+
+    redact = loop = None
+
+    def failed(self, given: Given, error: BaseException, *, undecodable: bool = False) -> Sequence[Failure]:
+        messages = [given] if isinstance(given, Message) else given
+        return [] if isinstance(error, Defer) else [Failure(message=message, error=error) for message in messages]
+
+
+_UNSUPERVISED = _Unsupervised()
 
 
 class Listener:
     """Calls `handler`. If that raises, calls `on_error` once, and then raises the same exception again.
 
     With an `async def` handler the call returns a coroutine. `decode` turns the body into `message.value`.
+    Each `middleware` is a function from a handler to a handler, and the first is outermost.
     """
 
-    __slots__ = ("_decode", "_handler", "_is_async", "_on_error")
+    __slots__ = ("_decode", "_handler", "_has_async_handler", "_on_error")
 
+    @overload
+    def __init__(
+        self,
+        handler: Callable[[Message[T]], object],
+        *,
+        on_error: OnError | None = None,
+        decode: Decode[T],
+        middleware: Iterable[Middleware] = (),
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self,
+        handler: Callable[[list[Message[T]]], object],
+        *,
+        on_error: OnError | None = None,
+        decode: Decode[T],
+        middleware: Iterable[Middleware] = (),
+    ) -> None: ...
+
+    @overload
     def __init__(
         self,
         handler: Callable[[Message], object],
         *,
-        on_error: Callable[[Failure], object] | None = None,
-        decode: Callable[[bytes], object] | None = None,
+        on_error: OnError | None = None,
+        decode: Decode[object] | None = None,
+        middleware: Iterable[Middleware] = (),
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self,
+        handler: Callable[[list[Message]], object],
+        *,
+        on_error: OnError | None = None,
+        decode: None = None,
+        middleware: Iterable[Middleware] = (),
+    ) -> None: ...
+
+    def __init__(
+        self,
+        handler: Callable[[Any], object],
+        *,
+        on_error: OnError | None = None,
+        decode: Decode[object] | None = None,
+        middleware: Iterable[Middleware] = (),
     ) -> None:
         check_callable("handler", handler)
         if on_error is not None:
             check_callable("on_error", on_error)
-        if decode is not None:
-            check_callable("decode", decode, plain=True)
-        self._handler: Callable[[Message], Any] = handler
+        self._handler = wrap(handler, middleware)
         self._on_error = on_error
-        self._decode = decode
-        self._is_async = _is_async(handler)
+        self._decode = None if decode is None else _of_messages(decode)
+        self._has_async_handler = is_async(self._handler)
 
     def __repr__(self) -> str:
         return f"Listener({getattr(self._handler, '__qualname__', type(self._handler).__name__)})"
 
-    def __call__(self, message: Message) -> Any:
-        if self._is_async:
+    def __call__(self, message: Any) -> Any:
+        """`message` is a `Message`, or a list of them for a handler of batches."""
+        if self._has_async_handler:
             return self._acall(message)
+        attempt = self._join(message)
+        if self._decode is not None:
+            message, unread, error = self._decoded(message, attempt)
+            self._report(unread, attempt)
+            if error is not None:
+                raise error
+            if not message:
+                return None
         try:
-            message = self._decoded(message)
             return finished(self._handler(message))
         except BaseException as error:
-            if not isinstance(error, KeyboardInterrupt | GeneratorExit):
-                self._report(Failure(message=message, error=error))
+            self._report(self._failures(message, error, attempt), attempt)
             raise
 
-    async def _acall(self, message: Message) -> Any:
+    async def _acall(self, message: Any) -> Any:
+        attempt = self._join(message)
+        if self._decode is not None:
+            message, unread, error = self._decoded(message, attempt)
+            await self._areport(unread, attempt)
+            if error is not None:
+                raise error
+            if not message:
+                return None
         try:
-            message = self._decoded(message)
             return finished(await self._handler(message))
         except BaseException as error:
-            if not isinstance(error, KeyboardInterrupt | GeneratorExit) and not _cancelled_from_outside(error):
-                await self._areport(Failure(message=message, error=error))
+            await self._areport(self._failures(message, error, attempt), attempt)
             raise
 
-    def _decoded(self, message: Message) -> Message:
-        return message if self._decode is None else attrs.evolve(message, value=self._decode(message.body))
+    def _join(self, given: Given) -> Supervisor | _Unsupervised:
+        if self._on_error is None and self._decode is None:
+            return _UNSUPERVISED  # It has nothing to ask or to tell.
+        attempt = supervisor.get()
+        if attempt is None or not attempt.covers(given):
+            return _UNSUPERVISED
+        attempt.report_to(self)
+        return attempt
 
-    def _report(
-        self, failure: Failure, redact: Redact | None = None, loop: asyncio.AbstractEventLoop | None = None
-    ) -> None:
-        if self._on_error is not None:
-            with _harmless(failure, redact):
-                result = self._on_error(failure)
-                if result is not None and inspect.isawaitable(result):
-                    _wait_for(result, loop)
+    def _decoded(
+        self, given: Given, attempt: Supervisor | _Unsupervised
+    ) -> tuple[Given, list[Failure], BaseException | None]:
+        """What the handler gets, what to report, and what to raise. In a worker, a batch goes on without a bad body."""
+        assert self._decode is not None
+        single = isinstance(given, Message)
+        decoded: list[Message] = []
+        unread: list[Failure] = []
+        for message in [given] if isinstance(given, Message) else given:
+            try:
+                decoded.append(attrs.evolve(message, value=self._decode(message)))
+            except KeyboardInterrupt:
+                raise
+            except BaseException as error:
+                unread += attempt.failed(message, error, undecodable=True)
+                if single or attempt is _UNSUPERVISED:
+                    return given, unread, error
+        return decoded[0] if single else decoded, unread, None
 
-    async def _areport(self, failure: Failure, redact: Redact | None = None) -> None:
-        if self._on_error is not None:
-            with _harmless(failure, redact):
-                result = self._on_error(failure)
-                if result is not None and inspect.isawaitable(result):
-                    await result
+    def _failures(self, given: Given, error: BaseException, attempt: Supervisor | _Unsupervised) -> Sequence[Failure]:
+        stopped = isinstance(error, KeyboardInterrupt) or _cancelled_from_outside(error)
+        if self._on_error is None or (attempt is _UNSUPERVISED and (stopped or isinstance(error, GeneratorExit))):
+            return ()
+        return attempt.failed(given, error)
+
+    def _report(self, failures: Sequence[Failure], attempt: Supervisor | _Unsupervised) -> None:
+        for failure in failures:
+            if self._on_error is not None:
+                with _harmless(failure, attempt.redact):
+                    if inspect.isawaitable(result := self._on_error(failure)):
+                        wait_for(result, attempt.loop)
+
+    async def _areport(self, failures: Sequence[Failure], attempt: Supervisor | _Unsupervised) -> None:
+        for failure in failures:
+            if self._on_error is not None:
+                with _harmless(failure, attempt.redact):
+                    if inspect.isawaitable(result := self._on_error(failure)):
+                        await result
 
 
-def check_callable(name: str, function: object, *, plain: bool = False) -> None:
-    if not callable(function):
-        raise ConfigurationError(f"{name} must be a function, not {show(function)}")
-    if plain and _is_async(function):
-        raise ConfigurationError(f"{name} must be a plain function, not an `async def`")
-
-
-def _is_async(function: object) -> bool:
-    while isinstance(function, functools.partial):
-        function = function.func
-    if isinstance(function, Listener):
-        return function._is_async
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
-
-
-def finished(result: Any) -> Any:
-    """Pass a handler's result on, unless it is work still to be done: acking that would lose the message."""
-    if result is None:
-        return None
-    if inspect.isgenerator(result) or inspect.isasyncgen(result):
-        raise TypeError("the handler returned a generator that nobody ran; do the work without `yield`")
-    if inspect.isawaitable(result):
-        if inspect.iscoroutine(result):
-            result.close()
-        raise TypeError("the handler returned an awaitable that nobody ran; make it an `async def` that awaits it")
-    return result
+def _of_messages(decode: Any) -> Callable[[Message], object]:
+    if callable(from_message := getattr(decode, "from_message", None)):
+        return from_message  # type: ignore[no-any-return]
+    check_callable("decode", decode, plain=True)
+    return lambda message: decode(message.body)
 
 
 @contextmanager
@@ -130,57 +237,16 @@ def _harmless(failure: Failure, redact: Redact | None) -> Iterator[None]:
     except GeneratorExit:
         raise
     except BaseException as hook_error:
-        if _cancelled_from_outside(hook_error):
-            task = sys.modules["asyncio"].current_task()
+        if _cancelled_from_outside(hook_error) and (task := asyncio.current_task()) is not None:
             task.uncancel()
             task.cancel()  # It is raised again at the next await.
         else:
-            log.error(
-                "on_error failed while reporting %s\n%s",
-                describe(error, redact).summary,
-                describe(hook_error, redact, trace=True).traceback,
-            )
+            log_error(log, f"on_error failed while reporting {describe(error, redact).summary}", hook_error, redact)
     finally:
         for name, value in saved:
             object.__setattr__(error, name, value)
 
 
-def running_loop() -> asyncio.AbstractEventLoop | None:
-    if "asyncio" not in sys.modules:  # It is slow to import, and a program that has not done so has no loop.
-        return None
-    import asyncio
-
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None
-
-
 def _cancelled_from_outside(error: BaseException) -> bool:
-    if running_loop() is None:
-        return False
-    import asyncio
-
-    task = asyncio.current_task()
-    return isinstance(error, asyncio.CancelledError) and task is not None and task.cancelling() > 0
-
-
-def _wait_for(awaitable: Awaitable[object], loop: asyncio.AbstractEventLoop | None) -> None:
-    """Run a plain handler's async hook to its end: on the worker's loop if it has one, or else on a new one."""
-    import asyncio
-    from concurrent.futures import ThreadPoolExecutor
-
-    async def run() -> BaseException | None:
-        try:
-            await awaitable
-        except BaseException as error:  # A SystemExit that left this task would end the whole loop.
-            return error
-        return None
-
-    if loop is not None:
-        error = asyncio.run_coroutine_threadsafe(run(), loop).result()
-    else:
-        with ThreadPoolExecutor(1) as pool:  # This thread may already run a loop.
-            error = pool.submit(asyncio.run, run()).result()
-    if error is not None:
-        raise error
+    task = asyncio.current_task() if isinstance(error, asyncio.CancelledError) and running_loop() else None
+    return task is not None and task.cancelling() > 0

@@ -9,13 +9,14 @@ from datetime import timedelta
 
 import attrs
 
-from redeliver import _fields
+from redeliver import _fields, _policy_file
 from redeliver._durations import LONGEST_WAIT, format_duration, show
 from redeliver._errors import PolicyError
 from redeliver._rule import Rule, check_budget
 
 DEFAULT_SUBSCRIPTION = "redeliver"
 _DESCRIBED_WAITS = 6
+_MOST_RULES_TIMES_DELAYS = 1_000_000  # Each rule gets a schedule of its own, which starts from the policy's.
 
 
 def _rules(value: Iterable[Rule] | None) -> tuple[Rule, ...]:
@@ -46,6 +47,12 @@ class RedeliveryPolicy:
 
     def __attrs_post_init__(self) -> None:
         check_budget(self._max_attempts, self.delays)
+        if len(self.rules) * len(self.delays or ()) > _MOST_RULES_TIMES_DELAYS:
+            raise PolicyError(
+                f"the number of rules times the number of delays can be {_MOST_RULES_TIMES_DELAYS:,} at most, and here "
+                f"it is {len(self.rules):,} times {len(self.delays or ()):,}; let one rule name several exceptions, or "
+                "use initial_delay and multiplier in place of delays"
+            )
         budget = self._max_attempts
         if self.delays is not None:
             budget = len(self.delays) + 1
@@ -57,9 +64,7 @@ class RedeliveryPolicy:
     @classmethod
     def load(cls, path: str | os.PathLike[str], name: str | None = None) -> RedeliveryPolicy:
         """Read a TOML or JSON file; `name` picks one of several policies. `REDELIVER_POLICY_*` variables override."""
-        from redeliver._policy_file import load
-
-        return load(cls, path, name)
+        return _policy_file.load(cls, path, name)
 
     @property
     def retries(self) -> bool:

@@ -8,28 +8,29 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 
 from redeliver._durations import show
 from redeliver._errors import PolicyError
-from redeliver._policy import RedeliveryPolicy
 from redeliver._rule import Rule
 
 MOST_BYTES = 256 * 2**10
 _MOST_DOTS = 500
 _VERSION = 1
 _ENVIRONMENT = "REDELIVER_POLICY_"
-_FIELDS = [field.name.lstrip("_") for field in attrs.fields(RedeliveryPolicy) if field.init]
 _RULE_FIELDS = [field.name for field in attrs.fields(Rule)]
+_FIELDS = [*(name for name in _RULE_FIELDS if name != "on"), "dead_letter", "rules"]
 _NUMBERS = ("multiplier", "max_attempts", "jitter")
 _MARKS = ((codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
 
+Policy = TypeVar("Policy")
 
-def load(cls: type[RedeliveryPolicy], path: str | os.PathLike[str], name: str | None) -> RedeliveryPolicy:
+
+def load(cls: Callable[..., Policy], path: str | os.PathLike[str], name: str | None) -> Policy:
     file = Path(path)
     overrides: dict[str, str] = {}
     try:
@@ -41,6 +42,14 @@ def load(cls: type[RedeliveryPolicy], path: str | os.PathLike[str], name: str | 
     except PolicyError as error:
         where = f"{file} with {', '.join(overrides.values())}" if overrides else file
         raise PolicyError(f"{where}: {error}") from None
+
+
+def replaced_rules(path: str | os.PathLike[str], name: str | None) -> list[Rule]:
+    """The shared rules of a file that `load` has accepted, if they do not apply because the policy has its own."""
+    document = _parse(Path(path), _read(Path(path)))
+    shared = _fields({"rules": document.get("rules")}, _FIELDS)["rules"] or []
+    applied = _choose(document, name)[0].get("rules") or []
+    return [rule for rule in shared if rule not in applied]
 
 
 def _read(file: Path) -> str:

@@ -15,7 +15,7 @@ from redeliver._properties import NO_PROPERTIES
 T_co = TypeVar("T_co", covariant=True, default=Any)
 
 EventKind: TypeAlias = Literal[
-    "handled", "retry", "dead_letter", "copy_failed", "disconnected", "connected", "paused", "resumed"
+    "handled", "retry", "deferred", "dead_letter", "copy_failed", "disconnected", "connected", "paused", "resumed"
 ]
 
 
@@ -94,11 +94,11 @@ class Health:
     """A worker's state at one moment."""
 
     alive: bool
-    """It is started, has not ended, and its loop is turning: the answer for a liveness probe."""
+    """It is running, and nothing is wrong that only a restart would cure: the answer for a liveness probe."""
 
     connected: bool = False
     ready: bool = False
-    """It is alive and connected, and is not stopping, paused or failing to send: the answer for a readiness probe."""
+    """It can take and handle messages now: the answer for a readiness probe. If not, `problem` says why."""
 
     paused: bool = False
     running: int = 0
@@ -115,3 +115,12 @@ class Health:
     dead_lettered: int = 0
     last_error: str | None = None
     """The latest trouble with the broker, or what ended the worker."""
+
+    problem: str | None = None
+    """Why it is not ready."""
+
+    oldest_running: timedelta | None = None
+    """How long the oldest running handler has been at work."""
+
+    abandoned: int = 0
+    """Handlers that have timed out and are still running."""

@@ -2,71 +2,62 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
-import signal
 import threading
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Self
+from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import Any, Self
 
-from redeliver import _fields
+from redeliver import _fields, _lifespan
+from redeliver._callables import is_async
 from redeliver._durations import Duration
-from redeliver._engine.lanes import Lanes
-from redeliver._engine.pump import Pump
-from redeliver._engine.run import CLOSING, Run
-from redeliver._engine.setup import Setup
+from redeliver._engine.async_executor import CLEAN_UP
+from redeliver._engine.health import combined, health_of
+from redeliver._engine.loop_thread import LoopThread
+from redeliver._engine.run import CLOSING, Host, Inline, Run, Source
+from redeliver._engine.signals import on_sigterm
 from redeliver._errors import ConfigurationError
 from redeliver._records import Health
 
-if TYPE_CHECKING:
-    import asyncio
-
-    from redeliver._broker import Broker
-
 
 class Worker:
-    """Made by `Broker.worker`. Run it with `run()`, in the background with `with`, or with `async with`.
+    """Made by `Broker.worker` for one source, or by `Broker.workers` for all of an app's.
 
-    Each of them raises the error that ended the worker, if one did.
+    Run it with `run()`, in the background with `with`, or with `async with`. Each of them raises the error that ended
+    it, if one did. An error on one source drains the others.
     """
 
-    def __init__(self, setup: Setup, broker: Broker) -> None:
-        self._setup = setup
-        self._broker = broker
+    def __init__(self, sources: Sequence[Source], lifespan: _lifespan.Lifespan | None, host: Host) -> None:
+        self._sources = sources
+        self._lifespan = lifespan
+        self._host = host
         self._lock = threading.RLock()
         self._run: Run | None = None
-        self._stop_on_start = False
-        self._inside = False
-        self._owner: asyncio.Task[object] | None = None
-        self._cancelled_owner = False
+        self._starting = self._stop_on_start = False
+        self._block: Any = None
+        """The context manager behind `with` or `async with`, while the block lasts."""
 
     def __repr__(self) -> str:
-        return f"<Worker for {self._setup.route.source!r} at {self._setup.url}>"
+        names = ", ".join(repr(source.route.source) for source in self._sources)
+        return f"<Worker for {names} at {self._host.connection.url}>"
 
     def run(self) -> None:
         """Block until `stop`. On the main thread SIGTERM stops it too, and so does Ctrl-C, which is then raised."""
-        with self._stopped_by_sigterm():
-            earlier = None if self._inside else self._run
-            try:
-                run = self._run if self._inside else self._start(None)
-                assert run is not None
-                run.waiter = threading.current_thread()
-                run.wait()
-            except BaseException:  # Ctrl-C can come even before _start has returned.
-                if self._run is not None and self._run is not earlier:
-                    self._run.drain()
-                raise
+        with self._stopped_by_sigterm(), contextlib.ExitStack() as stack:
+            run = self._run if self._block is not None else stack.enter_context(self._running())
+            assert run is not None
+            run.waiter = threading.current_thread()
+            run.wait()
         run.check()
 
     async def arun(self) -> None:
         """As `run`, with handlers on the running loop. Cancelling it gives the running messages back, uncharged."""
-        import asyncio
-
         async with contextlib.AsyncExitStack() as stack:
             stack.enter_context(self._stopped_by_sigterm())
-            if not self._inside:
+            if self._block is None:
                 await stack.enter_async_context(self)
             assert self._run is not None
-            if self._run.loop is None:
+            if self._run.loop is not asyncio.get_running_loop():
                 raise ConfigurationError("this worker runs in the background; use `async with` together with arun()")
             await asyncio.shield(self._run.futures[1])
 
@@ -79,7 +70,7 @@ class Worker:
         seconds = None if timeout is None else _fields.duration("timeout", timeout, ConfigurationError).total_seconds()
         with self._lock:
             run = self._run
-            if run is None:  # Another thread may be just about to call run().
+            if run is None or self._starting:  # Another thread may be just about to call run().
                 self._stop_on_start = True
                 return
         if run.stop(seconds):
@@ -87,85 +78,136 @@ class Worker:
 
     def health(self) -> Health:
         """The worker's state. It does no I/O and takes no lock, so a probe can call it at any time."""
-        return Health(alive=False) if self._run is None else self._run.pump.health()
+        if self._starting:
+            return Health(alive=True, problem="it is starting")
+        if self._run is None:
+            return Health(alive=False, problem="it has not started")
+        return combined([health_of(pump) for pump in self._run.pumps])
 
     def __enter__(self) -> Self:
-        run = self._start(None)
-        try:
-            run.started.wait()
-        except BaseException:
-            run.stop(0)
-            raise
-        if not run.connected:
-            run.check()
-        self._inside = True
+        block = self._running()
+        block.__enter__()
+        self._block = block
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        assert self._run is not None
-        self._inside = False
-        self._run.drain()
-        if error is not self._run.pump.error:
-            self._run.check()
+    def __exit__(self, *exception: Any) -> None:
+        block, self._block = self._block, None
+        block.__exit__(*exception)
 
     async def __aenter__(self) -> Self:
-        import asyncio
-
-        run = self._start(asyncio.get_running_loop())
-        try:
-            await asyncio.shield(run.futures[0])
-        except asyncio.CancelledError:
-            await run.adrain(0)
-            raise
-        if not run.connected:
-            await run.adrain(0)
-            run.check()
-        self._inside, self._owner, self._cancelled_owner = True, asyncio.current_task(), False
-        run.futures[1].add_done_callback(self._interrupt_owner)
+        block = self._arunning()
+        await block.__aenter__()
+        self._block = block
         return self
 
-    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        import asyncio
+    async def __aexit__(self, *exception: Any) -> None:
+        block, self._block = self._block, None
+        await block.__aexit__(*exception)
 
-        assert self._run is not None
-        owner, self._owner, self._inside = self._owner, None, False
-        if self._cancelled_owner and owner is not None:
-            owner.uncancel()
-        await self._run.adrain(0 if isinstance(error, asyncio.CancelledError) else None)
-        self._run.check()
+    def _health_by_source(self) -> dict[tuple[str, str | None], Health]:
+        pumps = [] if self._run is None else self._run.pumps
+        return {(pump.config.route.source, pump.config.route.subscription): health_of(pump) for pump in pumps}
 
-    def _interrupt_owner(self, _: object) -> None:
-        """As a task group does: the body of `async with` may be waiting for ever, and must learn of the error."""
-        if self._owner is not None and self._run is not None and self._run.pump.error is not None:
-            self._cancelled_owner = self._owner.cancel()
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[Run]:
+        with contextlib.ExitStack() as stack:
+            with self._about_to_start():
+                manager, thread = _lifespan.manager_of(self._lifespan), None
+                plain = isinstance(manager, contextlib.AbstractContextManager)
+                if not plain or any(is_async(source.listener) for source in self._sources):
+                    thread = stack.enter_context(LoopThread())
+                context = stack.enter_context(_lifespan.entered(manager, thread.call if thread else asyncio.run))
+                stack.callback(self._end, self._run, thread)  # Ctrl-C can come even before _start has returned.
+                if thread is None:
+                    run = context.run(self._start, None)
+                else:
+                    run = context.run(thread.call, self._start_on_this_loop())
+                    thread.on_error = run.abort
+            run.started.wait()
+            if not run.failed_to_start:
+                yield run
 
-    def _start(self, loop: asyncio.AbstractEventLoop | None, inline: Callable[[Pump], Lanes] | None = None) -> Run:
+    def _end(self, earlier: Run | None, thread: LoopThread | None) -> None:
+        if (run := self._run) is not None and run is not earlier:
+            run.drain()
+            if thread is not None:
+                with contextlib.suppress(TimeoutError):  # A handler blocks the loop.
+                    thread.submit(run.let_handlers_clean_up(CLEAN_UP)).result(2 * CLEAN_UP)
+            run.check()
+
+    @contextlib.asynccontextmanager
+    async def _arunning(self) -> AsyncIterator[None]:
+        async with contextlib.AsyncExitStack() as stack:
+            with self._about_to_start():
+                await stack.enter_async_context(_lifespan.aentered(_lifespan.manager_of(self._lifespan)))
+                run = await self._start_on_this_loop()
+            timeout = None
+            try:
+                await asyncio.shield(run.futures[0])
+                if not run.failed_to_start:
+                    with _interrupted_by_failure_of(run):
+                        yield
+            except asyncio.CancelledError:
+                timeout = 0 if run.error is None else None
+                raise
+            finally:
+                await run.adrain(timeout)
+                run.check()
+
+    @contextlib.contextmanager
+    def _about_to_start(self) -> Iterator[None]:
         with self._lock:
-            self._broker._check_open()
-            if self._run is not None and not self._run.ended.is_set():
+            self._host.connection.check_open()
+            if self._starting or (self._run is not None and self._run.active):
                 raise ConfigurationError("this worker is already running; for a second one, call broker.worker() again")
-            self._run = run = Run(self._setup, self._broker._running, loop, inline)
+            self._starting = True
+        try:
+            yield
+        finally:
+            self._starting = False
+
+    async def _start_on_this_loop(self) -> Run:
+        return self._start(asyncio.get_running_loop())
+
+    def _start(self, loop: asyncio.AbstractEventLoop | None, inline: Inline | None = None) -> Run:
+        with self._lock:
+            self._host.connection.check_open()
+            self._run = run = Run(self._sources, self._host, loop, inline)
+            self._starting = False
             if self._stop_on_start:
                 self._stop_on_start = False
-                run.pump.stop(None)
+                run.ask_to_stop(None)
             run.start()
             return run
 
     @contextlib.contextmanager
     def _stopped_by_sigterm(self) -> Iterator[None]:
-        main = threading.current_thread() is threading.main_thread()
-        if not main or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:  # The program has its own plan.
-            yield
-            return
-
-        def stop(*_: object) -> None:
-            self._stop_on_start = self._run is None or self._run.ended.is_set()
+        def stop() -> None:
+            self._stop_on_start = self._starting or self._run is None or not self._run.active
             if self._run is not None:
-                self._run.pump.stop(None)
+                self._run.ask_to_stop(None)
 
-        signal.signal(signal.SIGTERM, stop)
         try:
-            yield
+            with on_sigterm(stop):
+                yield
         finally:
             self._stop_on_start = False
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+@contextlib.contextmanager
+def _interrupted_by_failure_of(run: Run) -> Iterator[None]:
+    """As a task group does: the body of `async with` may be waiting for ever, and must learn of the error."""
+    owner, inside, cancelled = asyncio.current_task(), True, False
+
+    def interrupt(_: object) -> None:
+        nonlocal cancelled
+        if inside and owner is not None and run.error is not None:
+            cancelled = owner.cancel()
+
+    run.futures[1].add_done_callback(interrupt)
+    try:
+        yield
+    finally:
+        inside = False
+        if cancelled and owner is not None:
+            owner.uncancel()

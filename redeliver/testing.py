@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import itertools
 import math
 import threading
-from collections import deque
 from collections.abc import Generator, Sequence
 
-from redeliver import _fields
+from redeliver import _fields, _lifespan
 from redeliver._clock import Clock
 from redeliver._durations import Duration
-from redeliver._engine.job import Job
-from redeliver._engine.lanes import Lanes, take_all
+from redeliver._engine.inline import InlineExecutor, InlineSenders
 from redeliver._engine.pump import Pump
-from redeliver._engine.run import Run
+from redeliver._engine.run import Inline, Run
 from redeliver._errors import ConfigurationError
 from redeliver._memory import MemoryAdapter
 from redeliver._worker import Worker
@@ -25,23 +24,6 @@ __all__ = ["VirtualClock"]
 
 _START = 1_767_225_600.0  # 2026-01-01, UTC.
 _MOST_JUMPS = 100_000
-
-
-class _InlineLanes(Lanes):
-    """Jobs wait here until the test's own thread runs them."""
-
-    def __init__(self, pump: Pump) -> None:
-        super().__init__(pump)
-        self.ready: deque[Job] = deque()
-
-    def submit(self, jobs: Sequence[Job]) -> None:
-        self.ready.extend(jobs)
-
-    def recall(self) -> list[Job]:
-        return take_all(self.ready.popleft)
-
-    def close(self) -> None:
-        self.ready.clear()
 
 
 class VirtualClock(Clock):
@@ -72,81 +54,99 @@ class VirtualClock(Clock):
         """Run the workers on this thread, one handler at a time, jumping over every wait.
 
         It ends when nothing is left to do, or else after `seconds` of this clock. A later call goes on from there.
+        An app's lifespan is around each call.
         """
         with contextlib.ExitStack() as stack:
-            runner = None
-            for pump, job in stack.enter_context(contextlib.closing(self._jobs(workers, seconds))):
-                if pump.setup.listener._is_async:
-                    runner = runner or stack.enter_context(asyncio.Runner())
-                    runner.run(pump.attempts.arun(job, 0, lambda: False))
+            loop = stack.enter_context(contextlib.closing(asyncio.Runner()))  # It makes its loop on first use.
+            runs = []
+            for worker in workers:
+                manager = _lifespan.manager_of(self._checked(worker)._lifespan)
+                runs.append(self._attach(worker, stack.enter_context(_lifespan.entered(manager, loop.run))))
+            for executor, is_async in stack.enter_context(contextlib.closing(self._turns(runs, seconds))):
+                if is_async:
+                    loop.run(executor.arun_next(self._jump_to))
                 else:
-                    pump.attempts.run(job, 0)
+                    executor.run_next(self._jump_to)
 
     async def arun(self, *workers: Worker, seconds: Duration | None = None) -> None:
         """As `run`, with `async def` handlers on the running loop."""
-        task = asyncio.current_task()
-        assert task is not None
-        with contextlib.closing(self._jobs(workers, seconds)) as jobs:
-            for pump, job in jobs:
-                if pump.setup.listener._is_async:
-                    await pump.attempts.arun(job, 0, lambda: task.cancelling() > 0)
-                    if task.cancelling():
-                        raise asyncio.CancelledError
+        async with contextlib.AsyncExitStack() as stack:
+            runs = []
+            for worker in workers:
+                manager = _lifespan.manager_of(self._checked(worker)._lifespan)
+                await stack.enter_async_context(_lifespan.aentered(manager))
+                runs.append(self._attach(worker, contextvars.copy_context()))
+            for executor, is_async in stack.enter_context(contextlib.closing(self._turns(runs, seconds))):
+                if is_async:
+                    await executor.arun_next(self._jump_to)
                 else:
-                    pump.attempts.run(job, 0)
+                    executor.run_next(self._jump_to)
 
-    def _jobs(self, workers: Sequence[Worker], seconds: Duration | None) -> Generator[tuple[Pump, Job], None, None]:
-        """Turn the pumps, and yield each job for the caller to run."""
+    def _jump_to(self, time: float) -> None:
+        self._elapsed = max(self._elapsed, time)
+
+    def _checked(self, worker: Worker) -> Worker:
+        if not isinstance(worker, Worker) or worker._host.clock is not self:
+            raise ConfigurationError('give run() workers of redeliver.connect("memory://", clock=this_clock)')
+        return worker
+
+    def _attach(self, worker: Worker, context: contextvars.Context) -> Run:
+        run = worker._run
+        if run is None or not (run.active and run.inline):
+            with worker._about_to_start():
+                run = context.run(worker._start, None, Inline(InlineExecutor, InlineSenders))
+            try:
+                for pump in run.pumps:
+                    pump.start()
+            except Exception:
+                run.stop(0)
+                raise
+        return run
+
+    def _turns(
+        self, runs: Sequence[Run], seconds: Duration | None
+    ) -> Generator[tuple[InlineExecutor, bool], None, None]:
+        """Turn the pumps, and yield each executor that has an attempt for the caller to run."""
         end = math.inf
         if seconds is not None:
             end = self._elapsed + _fields.duration("seconds", seconds, ConfigurationError).total_seconds()
-        runs = [self._attach(worker) for worker in workers]
+        pumps = [(run, pump) for run in runs for pump in run.pumps]
         for jumps in itertools.count():
             busy = True
             while busy:
                 busy = False
-                for run in runs:
-                    if not run.ended.is_set():
-                        busy |= yield from self._turn(run)
-            due = min((self._next_due(run.pump) for run in runs if not run.ended.is_set()), default=math.inf)
+                for run, pump in pumps:
+                    if not pump.closed:
+                        busy |= yield from self._turn(run, pump)
+            due = min((self._next_due(pump) for _, pump in pumps if not pump.closed), default=math.inf)
             if due > end or due == math.inf:
                 break
             if jumps > _MOST_JUMPS and seconds is None:
                 raise ConfigurationError(f"the work has not ended after {_MOST_JUMPS:,} waits; give run() seconds=")
-            self._elapsed = max(self._elapsed, due)
+            self._jump_to(due)
         if seconds is not None:
-            self._elapsed = max(self._elapsed, end)
+            self._jump_to(end)
 
-    def _attach(self, worker: Worker) -> Run:
-        if not isinstance(worker, Worker) or worker._setup.clock is not self:
-            raise ConfigurationError('give run() workers of redeliver.connect("memory://", clock=this_clock)')
-        run = worker._run
-        if run is None or run.ended.is_set() or not isinstance(run.pump.lanes, _InlineLanes):
-            run = worker._start(None, _InlineLanes)
-            run.pump.connect()
-        return run
-
-    def _turn(self, run: Run) -> Generator[tuple[Pump, Job], None, bool]:
-        pump, lanes = run.pump, run.pump.lanes
-        assert isinstance(lanes, _InlineLanes)
-        busy = pump.step(patient=False)
-        if lanes.ready:
-            job = lanes.ready.popleft()
-            run.waiter = threading.current_thread()
-            try:
-                yield pump, job
-            finally:
-                run.waiter = None
-                pump.attempts.rest(0)
-                lanes.done.append(job)
-            return True
+    def _turn(self, run: Run, pump: Pump) -> Generator[tuple[InlineExecutor, bool], None, bool]:
+        executor = pump.executor
+        assert isinstance(executor, InlineExecutor)
+        run.waiter = threading.current_thread()
+        try:
+            busy = pump.step(patient=False)
+            if executor.queue:
+                yield executor, pump.runner.is_async
+                return True
+        finally:
+            run.waiter = None
         if pump.finished:
-            run.finish()
-            run.check()
+            run.finish(pump)
+            if not run.active:
+                run.check()
+            return True
         return busy
 
     def _next_due(self, pump: Pump) -> float:
-        adapter = pump.setup.adapter
-        due = adapter.next_due(pump.setup.route) if isinstance(adapter, MemoryAdapter) else math.inf
+        adapter = pump.config.adapter
+        due = adapter.next_due(pump.config.route) if isinstance(adapter, MemoryAdapter) else math.inf
         # What is due already, and was not taken, waits for the worker and not for the clock.
         return min(pump.deadline(), due if due > self._elapsed else math.inf)

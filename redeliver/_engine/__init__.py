@@ -1,5 +1,5 @@
-"""The worker's engine. One thread, the pump, talks to the adapter; lanes run the handlers.
+"""The worker's engine. docs/architecture.md has the picture.
 
-A delivery becomes a `Job`, passes `intake`, waits its turn in the `line`, runs in a lane (`attempts`), and leaves
-through the `outbox`.
+A delivery goes one way: `link` receives it, `admission` examines it, `scheduler` lines it up, an executor runs it, and
+`settler` acts on the outcome. One thread for each source, the pump, turns all of these but the executor.
 """

@@ -3,41 +3,52 @@
 from __future__ import annotations
 
 import functools
+import socket
 
 from redeliver import _wire
-from redeliver._engine.job import Job, Outcome
+from redeliver._engine.job import Job
+from redeliver._engine.outcomes import Copied, GiveUp, RetryLater, Wait
 from redeliver._error_text import clean
 from redeliver.adapter import Capabilities, Header, Outgoing, Route
 
 MOST_SHRINKS = 2
 _SLACK = 1024  # For the broker's framing and the adapter's own properties.
-_HISTORY = (Header.FIRST_FAILED_AT, Header.ERROR, Header.TRACEBACK, Header.SUSPECT)
+
+_host = functools.cache(socket.gethostname)
 
 
-def make_copy(job: Job, route: Route, capabilities: Capabilities, *, trace_retries: bool) -> Outgoing:
-    message, before, error = job.message, job.delivery.headers, job.error
+def make_copy(
+    job: Job, outcome: Copied, route: Route, capabilities: Capabilities, *, shrink: int, trace_retries: bool
+) -> Outgoing:
+    """`shrink` is how often the broker has found this copy too large."""
+    message, before = job.message, job.delivery.headers
     copy = _wire.copy_of(job.delivery, message)
     headers = copy.headers
     if Header.REDRIVE in before:
         headers[Header.REDRIVE] = clean(_wire.text(before[Header.REDRIVE]) or "", 64)
+    failures = message.attempt - 1 if isinstance(outcome, Wait) else message.attempt
+    since = job.failing_since() if isinstance(outcome, Wait) else outcome.first_failed_at
+    if failures:
+        headers[Header.FAILURES] = str(failures)
+    if since is not None:
+        headers[Header.FIRST_FAILED_AT] = _wire.millis(since)
     texts: dict[str, str | None]
-    if job.outcome is Outcome.REQUEUE or error is None:
-        if message.attempt > 1:
-            headers[Header.FAILURES] = str(message.attempt - 1)
-        texts = {name: _wire.text(before.get(name)) for name in _HISTORY if Header.REASON not in before}
-        if job.flagged:
-            headers[Header.SUSPECT] = "1"
-    else:
-        headers[Header.FAILURES] = str(message.attempt)
-        headers[Header.FIRST_FAILED_AT] = _wire.millis(job.first_failed_at or job.failed_at)
-        if job.outcome is Outcome.RETRY:
+    match outcome:
+        case Wait():
+            if (deferred_at := outcome.deferred_at or job.deferred_since()) is not None:
+                headers[Header.DEFERRED_AT] = _wire.millis(deferred_at)
+            if outcome.flag:
+                headers[Header.SUSPECT] = _wire.millis(outcome.at)
+            trace = _wire.text(before.get(Header.TRACEBACK)) if failures else None
+            texts = {Header.ERROR: message.last_error, Header.TRACEBACK: trace}
+        case RetryLater(error=error):
             texts = {Header.ERROR: error.summary, Header.TRACEBACK: error.traceback if trace_retries else None}
-        else:
+        case GiveUp(error=error):
             headers[Header.SOURCE] = route.source
             if route.subscription is not None:
                 headers[Header.SUBSCRIPTION] = route.subscription
-            headers[Header.REASON] = job.reason
-            headers[Header.FAILED_AT] = _wire.millis(job.failed_at)
+            headers[Header.REASON] = outcome.reason
+            headers[Header.FAILED_AT] = _wire.millis(outcome.at)
             headers[Header.ERROR_TYPE] = error.type
             texts = {
                 Header.HOST: _host(),
@@ -46,10 +57,10 @@ def make_copy(job: Job, route: Route, capabilities: Capabilities, *, trace_retri
                 Header.ERROR: error.summary,
                 Header.TRACEBACK: error.traceback,
             }
-    if job.outcome is not Outcome.DEAD_LETTER:
+    if not isinstance(outcome, GiveUp):
         longest = capabilities.longest_delay if capabilities.delays else 0.0
-        _wire.set_delay(copy, job.delay.total_seconds(), job.failed_at, longest)
-    _add_what_fits(copy, texts, capabilities, job.shrink)
+        _wire.set_delay(copy, outcome.delay.total_seconds(), outcome.at, longest)
+    _add_what_fits(copy, texts, capabilities, shrink)
     return copy
 
 
@@ -66,10 +77,3 @@ def _add_what_fits(copy: Outgoing, texts: dict[str, str | None], capabilities: C
         if share > 0:
             copy.headers[name] = fitted = clean(text, min(share, capabilities.max_header_size))
             room -= len(name) + _wire.size_of(fitted)
-
-
-@functools.cache
-def _host() -> str:
-    import socket
-
-    return socket.gethostname()

@@ -1,59 +1,146 @@
-"""One delivery on its way through the engine."""
+"""One delivery on its way through the engine, the states that it can be in, and the moves between them."""
 
 from __future__ import annotations
 
 import enum
-from datetime import timedelta
+from collections.abc import Iterable
 
-from redeliver._decide import Reason
-from redeliver._error_text import ErrorText
+from redeliver import _wire
+from redeliver._engine.outcomes import Copied
 from redeliver._records import Message
-from redeliver.adapter import Delivery
+from redeliver.adapter import Delivery, Header
+
+MOST_SET_ASIDE, MOST_BYTES_SET_ASIDE = 10_000, 128 * 2**20
+MOST_BLOCKED = 2_000
 
 
-class Outcome(enum.Enum):
-    UNRUN = "no handler ran to its end"
-    HANDLED = "ack it"
-    RETRY = "charge an attempt and wait"
-    DEAD_LETTER = "give up"
-    REQUEUE = "send it round again, uncharged"
-    BROKER = "the broker's own policy decides"
+class State(enum.IntEnum):
+    NEW = enum.auto()
+    EARLY = enum.auto()
+    """It came before its time."""
+
+    BLOCKED = enum.auto()
+    """An earlier message has its key."""
+
+    WAITING = enum.auto()
+    """It waits in the worker for its next attempt."""
+
+    SUSPECT = enum.auto()
+    """It waits for its turn to run alone."""
+
+    READY = enum.auto()
+    RUNNING = enum.auto()
+    """The executor has it."""
+
+    COPYING = enum.auto()
+    STUCK = enum.auto()
+    """Its copy is slow or was refused."""
+
+    ORPHANED = enum.auto()
+    """The executor has it, but the broker has taken it back."""
+
+    GONE = enum.auto()
+    """It was acked or rejected, or the broker has it again."""
+
+
+_LINED_UP = {State.WAITING, State.SUSPECT, State.READY, State.COPYING}
+_KEPT_HERE = {State.EARLY, State.BLOCKED, State.WAITING, State.SUSPECT, State.READY}
+_MOVES = {
+    State.NEW: {State.EARLY, State.BLOCKED, *_LINED_UP, State.GONE},
+    State.EARLY: {State.BLOCKED, *_LINED_UP, State.GONE},
+    State.BLOCKED: {*_LINED_UP, State.GONE},
+    State.WAITING: {State.SUSPECT, State.READY, State.COPYING, State.GONE},
+    State.SUSPECT: {State.RUNNING, State.COPYING, State.GONE},
+    State.READY: {State.RUNNING, State.COPYING, State.GONE},
+    State.RUNNING: {*_LINED_UP, State.ORPHANED, State.GONE},
+    State.COPYING: {State.STUCK, *_KEPT_HERE, State.GONE},
+    State.STUCK: {*_KEPT_HERE, State.GONE},
+    State.ORPHANED: {State.GONE},
+    State.GONE: set(),
+}
+_SET_ASIDE = frozenset({State.EARLY, State.BLOCKED, State.WAITING, State.SUSPECT, State.STUCK})
+_NOT_HELD = frozenset({State.ORPHANED, State.GONE})
 
 
 class Job:
-    # Class-level defaults keep the happy path from setting fields that only failures use.
-    outcome = Outcome.UNRUN
-    delay = timedelta(0)
-    reason: Reason | None = None
-    error: ErrorText | None = None
-    failed_at = 0.0
-    first_failed_at: float | None = None
-    duration: float | None = None
+    """The pump changes it. While it is `RUNNING`, a handler's thread reads it."""
+
+    state = State.NEW
     due = 0.0
-    """On the monotonic clock: when a job that waits in the worker may run."""
+    """On the monotonic clock: it may not run before this."""
 
-    early = False
-    """It came before its time, and waits in a window of its own."""
+    outcome: Copied | None = None
+    """The copy that it waits for."""
 
-    probe = False
-    suspect = False
-    """It runs alone, so that a crash can be pinned on it."""
-
-    flagged = False
-    """Its next copy carries `Header.SUSPECT`."""
-
-    in_order = False
-    """It holds its key: later messages of that key wait."""
-
-    shrink = 0
-    """How often the broker found its copy too large."""
+    # What attempts inside this worker have added to the history in the headers.
+    first_failed_at: float | None = None
+    deferred_at: float | None = None
 
     def __init__(self, delivery: Delivery, message: Message) -> None:
         self.delivery = delivery
         self.message = message
 
-    def fail(self, outcome: Outcome, error: ErrorText, now: float, reason: Reason | None = None) -> None:
-        self.outcome, self.error, self.failed_at, self.reason = outcome, error, now, reason
+    @property
+    def held(self) -> bool:
+        return self.state not in _NOT_HELD
 
-    def requeue(self, seconds: float, now: float) -> None:
-        self.outcome, self.delay, self.failed_at = Outcome.REQUEUE, timedelta(seconds=seconds), now
+    def failing_since(self) -> float | None:
+        if self.first_failed_at is not None or self.message.attempt == 1:
+            return self.first_failed_at
+        return _wire.read_time(self.delivery.headers.get(Header.FIRST_FAILED_AT))
+
+    def deferred_since(self) -> float | None:
+        # A charged attempt ends a run of deferrals.
+        if self.deferred_at is not None or self.first_failed_at is not None or Header.REASON in self.delivery.headers:
+            return self.deferred_at
+        return _wire.read_time(self.delivery.headers.get(Header.DEFERRED_AT))
+
+
+class Inventory:
+    """The jobs whose deliveries the worker holds, and the only place where a job's state changes. The pump owns it.
+
+    Jobs that only wait are set aside: they do not count against the prefetch, so others can pass them.
+    """
+
+    def __init__(self, prefetch: int) -> None:
+        self.held: dict[int, Job] = {}
+        """By the `id` of the delivery, oldest first. No other delivery is ever acked."""
+
+        self.blocked = 0
+        self._prefetch = prefetch
+        self._aside = self._bytes_aside = 0
+
+    @property
+    def overflowing(self) -> bool:
+        """So many wait that no more can be taken from the broker."""
+        too_many_blocked = self.blocked - MOST_BLOCKED >= self._prefetch
+        return too_many_blocked or self._aside >= MOST_SET_ASIDE or self._bytes_aside >= MOST_BYTES_SET_ASIDE
+
+    @property
+    def room(self) -> int:
+        counted = len(self.held) - self._aside + max(self.blocked - MOST_BLOCKED, 0)
+        return 0 if self.overflowing else max(self._prefetch - counted, 0)
+
+    def add(self, jobs: Iterable[Job]) -> None:
+        for job in jobs:
+            self.held[id(job.delivery)] = job
+
+    def move(self, jobs: Iterable[Job], state: State) -> None:
+        aside, leaves = state in _SET_ASIDE, state in _NOT_HELD
+        for job in jobs:
+            before = job.state
+            if state not in _MOVES[before]:
+                raise AssertionError(f"a job can't go from {before.name} to {state.name}")
+            job.state = state
+            if before in _SET_ASIDE:
+                self._count(job, before, -1)
+            if aside:
+                self._count(job, state, 1)
+            elif leaves and before not in _NOT_HELD:
+                del self.held[id(job.delivery)]
+
+    def _count(self, job: Job, state: State, step: int) -> None:
+        self._aside += step
+        self._bytes_aside += step * len(job.delivery.body)
+        if state is State.BLOCKED:
+            self.blocked += step

@@ -1,20 +1,26 @@
-"""One pump on its thread, from start to end, and the ways to wait for it."""
+"""A worker's pumps on their threads, from one start to one end, and the ways to wait for that."""
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import contextvars
+import os
 import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from redeliver._engine.lanes import Lanes, ThreadLanes
-from redeliver._engine.pump import Pump
-from redeliver._engine.setup import Setup
-from redeliver._listener import running_loop
-
-if TYPE_CHECKING:
-    import asyncio
+from redeliver._callables import is_async, running_loop
+from redeliver._clock import Clock
+from redeliver._connection import Connection
+from redeliver._engine.async_executor import AsyncExecutor
+from redeliver._engine.config import WorkerConfig
+from redeliver._engine.executor import ThreadExecutor
+from redeliver._engine.pump import MakeExecutor, Pump
+from redeliver._engine.senders import Senders
+from redeliver._listener import Listener
+from redeliver._settings import WorkerSettings
+from redeliver.adapter import Route
 
 CLOSING = 10.0
 """After a stop's timeout, the broker has this long to take the messages back."""
@@ -23,117 +29,183 @@ CLOSING = 10.0
 _inside_worker = contextvars.ContextVar("inside_worker", default=False)
 
 
+class Source(NamedTuple):
+    route: Route
+    listener: Listener
+    settings: WorkerSettings
+
+
+class Inline(NamedTuple):
+    """Parts that start no threads, for a caller that turns the pumps itself."""
+
+    executor: MakeExecutor
+    senders: Callable[[str], Senders]
+
+
+class Host:
+    """What the workers of one broker share. Each step on its sets is atomic."""
+
+    def __init__(self, connection: Connection, clock: Clock) -> None:
+        self.connection = connection
+        self.clock = clock
+        self.running: set[Run] = set()
+        self.warned_of_ids: set[str] = set()
+
+    def runs(self) -> list[Run]:
+        return [run for run in list(self.running) if run.active]
+
+    def config(self, source: Source, loop: asyncio.AbstractEventLoop | None) -> WorkerConfig:
+        return WorkerConfig(
+            adapter=self.connection.adapter,
+            url=self.connection.url,
+            clock=self.clock,
+            route=source.route,
+            listener=source.listener,
+            settings=source.settings,
+            loop=loop,
+            warned_of_ids=self.warned_of_ids,
+        )
+
+
 class Run:
-    """With `inline` lanes there is no thread: the caller turns the pump."""
+    """With a loop, make it on that loop's thread. After that, any thread may call it."""
 
     def __init__(
-        self,
-        setup: Setup,
-        running: set[Run],
-        loop: asyncio.AbstractEventLoop | None,
-        inline: Callable[[Pump], Lanes] | None,
+        self, sources: Sequence[Source], host: Host, loop: asyncio.AbstractEventLoop | None, inline: Inline | None
     ) -> None:
-        self.pump = pump = Pump(setup)
-        self.loop = pump.attempts.loop = loop
+        self.loop = loop
+        self.inline = inline is not None
         self.started, self.ended = threading.Event(), threading.Event()
         self.futures = [] if loop is None else [loop.create_future(), loop.create_future()]
         """The same two events, for the loop."""
 
-        self.connected = False
+        self.error: BaseException | None = None
+        self.failed_to_start = False
         self.waiter: threading.Thread | None = None
-        self._running = running
-        self._thread: threading.Thread | None = None
-        self._lanes_task: asyncio.Task[None] | None = None
-        if inline is not None:
-            pump.lanes = inline(pump)
-            return
-        context = contextvars.copy_context()
-        context.run(_inside_worker.set, True)
-        if setup.listener._is_async:
-            from redeliver._engine.async_lanes import AsyncLanes
+        self._host = host
+        self._pid = os.getpid()
+        self._context = contextvars.copy_context()
+        self._context.run(_inside_worker.set, True)
+        configs = [host.config(source, loop) for source in sources]
+        self.pumps = [self._context.run(self._make_pump, config, inline) for config in configs]
+        self._threads: list[threading.Thread] = []
+        self._lock = threading.Lock()
+        self._starting, self._open = set(self.pumps), set(self.pumps)
 
-            pump.lanes = lanes = AsyncLanes(pump, context, loop)
-            self._lanes_task = lanes.task
-        else:
-            pump.lanes = ThreadLanes(pump, context)
-        name = f"redeliver-{setup.route.source}"
-        self._thread = threading.Thread(target=context.copy().run, args=(self._main,), name=name, daemon=True)
+    @property
+    def active(self) -> bool:
+        """It has not ended, and is not the parent's in a forked child."""
+        return not self.ended.is_set() and self._pid == os.getpid()
 
     def start(self) -> None:
-        self._running.add(self)
-        if self._thread is not None:
-            self._thread.start()
-
-    def _main(self) -> None:
-        pump = self.pump
-        try:
-            pump.connect()
-            self.connected = True
-            self._announce(0)
-            while not pump.finished:
-                pump.step(patient=True)
-        except BaseException as error:
-            if self.connected:
-                pump.abort(error)
+        self._host.running.add(self)
+        for pump in () if self.inline else self.pumps:
+            name = f"redeliver-{pump.config.route.source}"
+            thread = threading.Thread(target=self._context.copy().run, args=(self._main, pump), name=name, daemon=True)
+            try:
+                thread.start()
+            except RuntimeError as error:
+                self._could_not_start(error)
+                self.finish(pump)
             else:
-                pump.error = error  # The caller is waiting for it, so it needs no log.
-        finally:
-            self.finish()
+                self._threads.append(thread)
 
-    def finish(self) -> None:
+    def finish(self, pump: Pump) -> None:
         try:
-            self.pump.close()
+            pump.close()
         finally:
-            self._running.discard(self)
-            self._announce(1)
-            if not self.connected:
-                self._announce(0)
+            self._leave(self._open, pump, 1)
+            self._leave(self._starting, pump, 0)
 
-    def _announce(self, index: int) -> None:
-        (self.started, self.ended)[index].set()
-        if self.loop is not None:
-            with contextlib.suppress(RuntimeError):  # The loop is closed.
-                self.loop.call_soon_threadsafe(self.futures[index].set_result, None)
+    def ask_to_stop(self, timeout: float | None) -> None:
+        for pump in self.pumps if self._pid == os.getpid() else ():
+            pump.stop(timeout)
+
+    def abort(self, error: BaseException) -> None:
+        self.pumps[0].abort(error)
+        self.ask_to_stop(0)
 
     def stop(self, timeout: float | None) -> bool:
         """Returns whether this thread may wait for the end, which it can't if the end waits for this thread."""
-        self.pump.stop(timeout)
-        if _inside_worker.get() or threading.current_thread() is self.waiter:
+        self.ask_to_stop(timeout)
+        if _inside_worker.get() or threading.current_thread() is self.waiter or self._pid != os.getpid():
             return False
-        if self._thread is None and not self.ended.is_set():
-            self.finish()
+        for pump in self.pumps if self.inline else ():
+            if not pump.closed:
+                self.finish(pump)
         return self.loop is None or running_loop() is not self.loop
 
     def wait(self) -> None:
-        while not self.ended.wait(0.5):  # A signal that lands on another thread does not end a wait.
-            if self._thread is not None and self._thread.ident is None:  # It could not be started.
-                self.finish()
-        if self._thread is not None and self._thread.ident is not None:
-            self._thread.join()
+        while self.active:
+            self.ended.wait(0.5)  # A signal that lands on another thread does not end a wait.
+        for thread in self._threads:
+            thread.join()
 
     def drain(self) -> None:
-        self.pump.stop(None)
+        self.ask_to_stop(None)
         try:
             self.wait()
         except BaseException:  # A second Ctrl-C: don't wait for the handlers.
-            self.pump.stop(0)
+            self.ask_to_stop(0)
             self.ended.wait(CLOSING)
             raise
 
     async def adrain(self, timeout: float | None) -> None:
-        import asyncio
-
-        self.pump.stop(timeout)
+        self.ask_to_stop(timeout)
         try:
             await asyncio.shield(self.futures[1])
         except asyncio.CancelledError:
-            self.pump.stop(0)
+            self.ask_to_stop(0)
             await asyncio.wait([self.futures[1]], timeout=CLOSING)
             raise
         self.wait()
-        if self._lanes_task is not None:
-            await asyncio.wait([self._lanes_task], timeout=CLOSING)  # Cancelled handlers run their `finally` blocks.
+        await self.let_handlers_clean_up(CLOSING)
+
+    async def let_handlers_clean_up(self, seconds: float) -> None:
+        """Cancelled handlers run their `finally` blocks."""
+        if tasks := [pump.executor.task for pump in self.pumps if isinstance(pump.executor, AsyncExecutor)]:
+            await asyncio.wait(tasks, timeout=seconds)
 
     def check(self) -> None:
-        if self.pump.error is not None:
-            raise self.pump.error
+        if self.error is not None:
+            raise self.error
+
+    def _make_pump(self, config: WorkerConfig, inline: Inline | None) -> Pump:
+        executor, senders = inline or (AsyncExecutor if is_async(config.listener) else ThreadExecutor, Senders)
+        return Pump(config, executor, senders(f"redeliver-{config.route.source}-copies"), self._failed)
+
+    def _main(self, pump: Pump) -> None:
+        try:
+            try:
+                pump.start()
+            except BaseException as error:
+                self._could_not_start(error)
+                return
+            self._leave(self._starting, pump, 0)
+            while not pump.finished:
+                pump.step(patient=True)
+        except BaseException as error:
+            pump.abort(error)
+        finally:
+            self.finish(pump)
+
+    def _could_not_start(self, error: BaseException) -> None:
+        self.failed_to_start = True  # The caller is waiting for the error, so it needs no log.
+        self._failed(error)
+
+    def _failed(self, error: BaseException) -> None:
+        if self.error is None:
+            self.error = error
+        self.ask_to_stop(None)
+
+    def _leave(self, pumps: set[Pump], pump: Pump, event: int) -> None:
+        with self._lock:
+            last = pumps == {pump}
+            pumps.discard(pump)
+        if last:
+            if event == 1:
+                self._host.running.discard(self)
+            (self.started, self.ended)[event].set()
+            if self.loop is not None:
+                with contextlib.suppress(RuntimeError):  # The loop is closed.
+                    self.loop.call_soon_threadsafe(self.futures[event].set_result, None)

@@ -1,0 +1,163 @@
+"""A service's listeners and their defaults."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol, TypeVar, Unpack, overload
+
+from redeliver._broker import Broker
+from redeliver._callables import Middleware, check_callable, check_middleware
+from redeliver._durations import show
+from redeliver._errors import ConfigurationError
+from redeliver._lifespan import Lifespan
+from redeliver._listener import Decode, Listener, OnError
+from redeliver._policy import RedeliveryPolicy
+from redeliver._records import Message
+from redeliver._settings import Batch, WorkerKeywords, WorkerSettings, check_type
+from redeliver._worker import Worker
+
+T = TypeVar("T")
+Given = TypeVar("Given")
+Returned = TypeVar("Returned")
+
+
+class _Decorator(Protocol[Given]):
+    """It takes only a handler that can be called with what `decode` gives."""
+
+    def __call__(self, handler: Callable[[Given], Returned], /) -> Callable[[Given], Returned]: ...
+
+
+class App:
+    """A list of listeners. It connects to nothing: run it with `broker.workers(app)` or `redeliver run`.
+
+    `policy` and `on_error` are for the listeners that give none, and `middleware` goes around each one's own.
+    `lifespan()` returns a plain or async context manager, which is entered before the first message and left after
+    the last.
+    """
+
+    def __init__(
+        self,
+        *,
+        policy: RedeliveryPolicy | None = None,
+        middleware: Iterable[Middleware] = (),
+        lifespan: Lifespan | None = None,
+        on_error: OnError | None = None,
+    ) -> None:
+        check_type("policy", policy, RedeliveryPolicy)
+        for name, function in (("lifespan", lifespan), ("on_error", on_error)):
+            if function is not None:
+                check_callable(name, function)
+        self._policy = policy
+        self._middleware = check_middleware(middleware)
+        self._lifespan = lifespan
+        self._on_error = on_error
+        self._listeners: list[tuple[WorkerSettings, Listener]] = []
+        self._broker: Broker | None = None
+
+    def __repr__(self) -> str:
+        return f"<App for {', '.join(repr(settings.source) for settings in self.sources) or 'no source'}>"
+
+    @property
+    def broker(self) -> Broker:
+        """The broker that it runs on."""
+        if self._broker is None:
+            raise ConfigurationError(
+                "the app has no broker yet; use app.broker in a handler or the lifespan, or after broker.workers(app)"
+            )
+        return self._broker
+
+    @property
+    def sources(self) -> tuple[WorkerSettings, ...]:
+        """A record for each listener, with its `source`, `subscription`, `policy` and `options`."""
+        return tuple(settings for settings, _ in self._listeners)
+
+    @overload
+    def listen(
+        self,
+        source: str,
+        *,
+        decode: Decode[T],
+        batch: None = None,
+        on_error: OnError | None = None,
+        middleware: Iterable[Middleware] = (),
+        **keywords: Unpack[WorkerKeywords],
+    ) -> _Decorator[Message[T]]: ...
+
+    @overload
+    def listen(
+        self,
+        source: str,
+        *,
+        decode: Decode[T],
+        batch: Batch,
+        on_error: OnError | None = None,
+        middleware: Iterable[Middleware] = (),
+        **keywords: Unpack[WorkerKeywords],
+    ) -> _Decorator[list[Message[T]]]: ...
+
+    @overload
+    def listen(
+        self,
+        source: str,
+        *,
+        decode: None = None,
+        batch: None = None,
+        on_error: OnError | None = None,
+        middleware: Iterable[Middleware] = (),
+        **keywords: Unpack[WorkerKeywords],
+    ) -> _Decorator[Message]: ...
+
+    @overload
+    def listen(
+        self,
+        source: str,
+        *,
+        decode: None = None,
+        batch: Batch,
+        on_error: OnError | None = None,
+        middleware: Iterable[Middleware] = (),
+        **keywords: Unpack[WorkerKeywords],
+    ) -> _Decorator[list[Message]]: ...
+
+    def listen(
+        self,
+        source: str,
+        *,
+        decode: Decode[Any] | None = None,
+        batch: Batch | None = None,
+        on_error: OnError | None = None,
+        middleware: Iterable[Middleware] = (),
+        **keywords: Unpack[WorkerKeywords],
+    ) -> _Decorator[Any]:
+        """A decorator that adds a handler, and returns it unchanged. It takes `Listener`'s and `worker`'s keywords."""
+        if not isinstance(source, str):
+            raise ConfigurationError(f'listen takes a source, as in @app.listen("orders"), not {show(source)}')
+        for name in keywords.keys() - WorkerKeywords.__annotations__.keys():
+            known = [*WorkerKeywords.__annotations__, "decode", "batch", "on_error", "middleware"]
+            nearest = difflib.get_close_matches(name, known, n=1)
+            cure = f"did you mean {nearest[0]}?" if nearest else f"it takes {', '.join(known)}"
+            raise TypeError(f"listen has no keyword {name}; {cure}")
+        if keywords.get("policy") is None:
+            keywords["policy"] = self._policy
+        settings = WorkerSettings(source=source, batch=batch, **keywords)
+        layers = (*self._middleware, *check_middleware(middleware))
+        hook = self._on_error if on_error is None else on_error
+
+        def add(handler: Callable[[Any], Returned], /) -> Callable[[Any], Returned]:
+            if any((other.source, other.subscription) == (source, settings.subscription) for other in self.sources):
+                raise ConfigurationError(
+                    f"the app already listens to {source!r}, and each message would go to only one of the two; "
+                    "give each listener a subscription of its own"
+                )
+            self._listeners.append((settings, Listener(handler, on_error=hook, decode=decode, middleware=layers)))
+            return handler
+
+        return add
+
+    def _workers_on(self, broker: Broker) -> Worker:
+        if not self._listeners:
+            raise ConfigurationError("the app has no listeners; add one with @app.listen(SOURCE)")
+        worker = broker._worker(self._listeners, self._lifespan)
+        self._broker = broker
+        return worker

@@ -1,0 +1,107 @@
+"""The breaker's state: it tells an outage from bad messages."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections import deque
+
+from redeliver._settings import Breaker
+
+_MOST_REMEMBERED = 20_000
+_LONGEST_DOUBT = 86400.0
+
+
+class Circuit:
+    """Handlers' threads and the pump share it, under its lock, so that it opens before the next message starts.
+
+    A message that goes on failing after another has succeeded has a fault of its own, so it no longer counts.
+    """
+
+    def __init__(self, breaker: Breaker) -> None:
+        self.open = False
+        self.probe_at = 0.0
+        self._breaker = breaker
+        self._cooldown = breaker.cooldown.total_seconds()
+        self._lock = threading.Lock()
+        self._recent: deque[bool] = deque()
+        self._recent_failures = 0
+        self._failing: dict[str, int] = {}
+        """How often each message has failed since the last success."""
+
+        self._at_fault: dict[str, None] = {}
+        self._streak = 0
+        """How many different messages have failed since the last success."""
+
+        self._streak_grew_at = 0.0
+        self._succeeded_at = -math.inf
+
+    def has_tried(self, identity: str) -> bool:
+        return identity in self._failing or identity in self._at_fault
+
+    def succeeded(self, messages: int, *, probe: bool, wall: float) -> None:
+        with self._lock:
+            if self.open and not probe:  # It began before the outage.
+                return
+            self._succeeded_at, self._streak = wall, 0
+            self._close()
+            for _ in range(min(messages, self._breaker.window)):
+                self._record(failed=False)
+
+    def failed(self, identity: str, failing_since: float | None, now: float) -> bool:
+        """Returns whether the failure is the outage's, and so is not charged. `failing_since` is a wall time."""
+        with self._lock:
+            times = self._failing.get(identity, 0)
+            outlived_a_success = not times and failing_since is not None and failing_since <= self._succeeded_at
+            if not (identity in self._at_fault or outlived_a_success):
+                self._failing[identity] = times + 1
+                _trim(self._failing)
+                if not times:
+                    self._streak, self._streak_grew_at = self._streak + 1, now
+                # Twice, so that a few messages can show an outage, and not more, so that one or two can't.
+                if times < 2 and not self.open:
+                    self._record(failed=True)
+            if self.open:
+                self.probe_at = now + self._cooldown
+            return self.open
+
+    def probing(self, now: float) -> None:
+        """The next probe does not wait for this one, which may hang."""
+        self.probe_at = now + self._cooldown
+
+    def inconclusive(self) -> None:
+        """A probe ended in a way that says nothing about the outage, so the next may go at once."""
+        self.probe_at = 0.0
+
+    def close_if_only_poison(self, now: float) -> None:
+        """With nothing new to probe with, an outage and a queue of bad messages look the same.
+
+        The more messages have failed, the likelier is an outage: n of them are probed n times each.
+        """
+        with self._lock:
+            if now >= self._streak_grew_at + min(self._cooldown * self._streak**2, _LONGEST_DOUBT):
+                self._close()
+
+    def _close(self) -> None:
+        self.open = False
+        if self._failing:
+            self._at_fault.update(dict.fromkeys(self._failing))
+            self._failing = {}
+            _trim(self._at_fault)
+
+    def _record(self, *, failed: bool) -> None:
+        self._recent.append(failed)
+        self._recent_failures += failed
+        if len(self._recent) > self._breaker.window:
+            self._recent_failures -= self._recent.popleft()
+        # Deliveries that have not happened yet count as successes, so one early failure can't open it.
+        if self._recent_failures / self._breaker.window >= self._breaker.failure_ratio:
+            self._recent.clear()
+            self._recent_failures = 0
+            self.open = True
+
+
+def _trim(remembered: dict[str, int] | dict[str, None]) -> None:
+    if len(remembered) > _MOST_REMEMBERED:
+        for identity in list(remembered)[: -_MOST_REMEMBERED // 2]:
+            del remembered[identity]

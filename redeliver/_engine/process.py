@@ -1,0 +1,112 @@
+"""What all workers of a process share: who is running, and whose turn it is to run alone."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from redeliver._clock import Clock
+from redeliver._engine.journal import Journal
+
+
+class Workload:
+    """One worker's handlers. Each step on `running` and `abandoned` is atomic, so any thread may take one."""
+
+    def __init__(self, journal: Journal, wake: Callable[[], None]) -> None:
+        self.running: dict[Any, float] = {}
+        """When each attempt began. Whoever removes one decides its outcome."""
+
+        self.abandoned: set[Any] = set()
+        """Attempts that have timed out, and whose handlers are still running."""
+
+        self.journal = journal
+        self.wake = wake
+
+
+class Process:
+    """Pumps and handlers' threads change it under its lock, and read `turn` without."""
+
+    def __init__(self, started: float) -> None:
+        self.started = started
+        """A wall time."""
+
+        self.turn: object = None
+        """The job that runs alone or is about to. While there is one, no other starts."""
+
+        self.claimed_at = 0.0
+        self.next_turn_at = -math.inf
+        self._alone = False
+        self._workloads: tuple[Workload, ...] = ()
+        self._lock = threading.RLock()
+
+    def join(self, workload: Workload) -> None:
+        with self._lock:
+            self._workloads += (workload,)
+            self.tell_journals()
+
+    def leave(self, workload: Workload) -> None:
+        with self._lock:
+            self._workloads = tuple(other for other in self._workloads if other is not workload)
+            self.tell_journals()
+
+    def claim(self, job: object, now: float) -> bool:
+        with self._lock:
+            if self.turn is None and now >= self.next_turn_at:
+                self.turn, self.claimed_at = job, now
+            return self.turn is job
+
+    def latest_start(self) -> float:
+        """When the youngest running handler began.
+
+        A lane enters `running` before it looks at `turn`, and a claimer does the reverse, so one sees the other.
+        """
+        starts = (started for workload in self._workloads for started in list(workload.running.values()))
+        return max(starts, default=-math.inf)
+
+    def begin_turn(self) -> None:
+        with self._lock:
+            self._alone = self.latest_start() == -math.inf
+            self.tell_journals()
+
+    def end_turn(self, now: float) -> float:
+        """Others get as long as the turn took, so turns cost at most half of the time. Returns that length."""
+        with self._lock:
+            self._alone = False
+            self.tell_journals()
+            length = now - self.claimed_at
+            self.turn, self.next_turn_at = None, now + length
+        for workload in self._workloads:
+            workload.wake()
+        return length
+
+    def tell_journals(self) -> None:
+        """Each journal shows only its own worker's handlers, so it must know whether there can be others."""
+        with self._lock:
+            others = len(self._workloads) > 1 and not self._alone
+            company = others or any(workload.abandoned for workload in self._workloads)
+            for workload in self._workloads:
+                workload.journal.set_company(company)
+
+    def start_afresh(self, started: float) -> None:
+        """Forget the workers, which did not survive: this is a forked child."""
+        for workload in self._workloads:
+            workload.journal.disown()
+        Process.__init__(self, started)
+
+
+_this = Process(time.time())
+_imagined: weakref.WeakKeyDictionary[Clock, Process] = weakref.WeakKeyDictionary()
+
+
+def process_for(clock: Clock) -> Process:
+    """Times on two clocks can't be compared, so the workers of a virtual clock are a process of their own."""
+    return _this if type(clock) is Clock else _imagined.setdefault(clock, Process(clock.time()))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _this.start_afresh(time.time()))

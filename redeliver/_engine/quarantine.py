@@ -1,0 +1,175 @@
+"""Finds the message that kills the process, and no other.
+
+The evidence is the journal. Where that is lost at each start, it is the broker's count of deliveries.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Iterable
+from datetime import timedelta
+
+from redeliver import _wire
+from redeliver._engine.job import Job, State
+from redeliver._engine.journal import Journal
+from redeliver._engine.outcomes import GiveUp, Wait
+from redeliver._engine.process import Process
+from redeliver._error_text import ErrorText
+from redeliver.adapter import Header
+
+_PATIENCE = 10.0  # A handler that has run this long may be hung, so nobody waits for it any more.
+_POLL = 0.02
+_TOO_LONG, _A_CROWD = 60.0, 16
+
+
+class Quarantine:
+    """The pump owns it. A suspect runs as usual until its next crash would be its last; that attempt runs alone."""
+
+    def __init__(self, max_crashes: int, journal: Journal, process: Process) -> None:
+        self.waiting: deque[Job] = deque()
+        self._max_crashes = max_crashes
+        self._last_chance = max(max_crashes - 1, 1)
+        self._journal = journal
+        self._process = process
+        self._crashes: dict[Job, int] = {}
+        """Every suspect in hand."""
+
+        self._counted: Job | None = None
+        self._turn: Job | None = None
+        self._began_at: float | None = None
+        self._group: set[Job] = set()
+        self._group_size = 0
+
+    @property
+    def suspects(self) -> int:
+        return len(self._crashes)
+
+    def examine(self, job: Job, wall: float, *, may_copy: bool, counts_deliveries: bool) -> GiveUp | Wait | None:
+        """What to do with an arrival in place of running it, if anything."""
+        if crashes := self._journal.crashes(job):
+            self._crashes[job] = len(crashes)
+            convicted = len(crashes) >= self._max_crashes and crashes.endswith(b"a")
+            return _condemn(job, len(crashes), wall) if convicted else None
+        if not may_copy:
+            return None
+        count = job.delivery.redeliveries
+        if (flagged_at := _flagged_at(job)) is not None:
+            return self._examine_flagged(job, flagged_at, wall)
+        if count >= self._max_crashes and counts_deliveries:
+            return Wait(at=wall, flag=True)  # Stops raise the count too, so it proves nothing yet. A copy starts anew.
+        if count and (self.waiting or self._turn):
+            return Wait(at=wall)  # More crashes are likely, and some brokers drop a message after enough deliveries.
+        return None
+
+    def _examine_flagged(self, job: Job, flagged_at: float, wall: float) -> GiveUp | Wait | None:
+        count = job.delivery.redeliveries
+        self._crashes[job] = self._last_chance + count
+        if not count:
+            return None
+        # The broker counts against all that a dead worker held. So only one flagged message at a time keeps its count;
+        # the others get fresh copies, and none reaches the limit through another's crashes.
+        if self._counted is not None and self._counted.held:
+            return Wait(at=wall, flag=True)
+        # A process or a journal that is older than the flag has seen no crash of this message, and can wait for one.
+        watching_since = min(self._process.started, self._journal.since or math.inf)
+        if count >= self._max_crashes and watching_since > flagged_at:
+            return _condemn(job, count, wall)
+        self._counted = job
+        return None
+
+    def parting_copy(self, job: Job, wall: float) -> Wait | None:
+        """A stop must not raise a flagged message's count. The delay keeps the copy from the closing consumer."""
+        if job in self._crashes and job.outcome is None and _flagged_at(job) is not None:
+            return Wait(at=wall, delay=timedelta(seconds=1), flag=True)
+        return None
+
+    def isolates(self, job: Job) -> bool:
+        return self._crashes.get(job, 0) >= self._last_chance
+
+    def take(self, now: float) -> Job | None:
+        """A suspect that may start now. Until then this holds the process's turn, so that the others come to an end."""
+        if self._turn is None and self.waiting:
+            if self._joins_group(self.waiting[0]):
+                if len(self._group) >= self._group_size or self._process.turn is not None:
+                    return None
+                self._group.add(job := self.waiting.popleft())
+                if not self.waiting:
+                    self._group_size = 0
+                return job
+            if self._process.claim(self.waiting[0], now):
+                self._turn = self.waiting[0]
+        if self._turn is None or self._began_at is not None:
+            return None
+        if now < self._process.latest_start() + self._patience(self._turn):
+            return None
+        self._began_at = now
+        self._process.begin_turn()
+        return self.waiting.popleft()
+
+    def all_look_hung(self, now: float) -> bool:
+        return bool(self.waiting) and now >= self._process.latest_start() + self._patience(self.waiting[0])
+
+    def give_way(self, now: float) -> None:
+        """The worker can't start anything for now, so it must not hold up the rest of the process."""
+        if self._began_at is None:
+            self.end_turn(now)
+
+    def tick(self, now: float) -> None:
+        if self._turn is not None and self._began_at is not None and now >= self._began_at + self._patience(self._turn):
+            self.end_turn(now)
+
+    def deadline(self, now: float, may_start_at: float) -> float:
+        if self._turn is not None:
+            return now + _POLL if self._began_at is None else self._began_at + self._patience(self._turn)
+        if not self.waiting or self._process.turn is not None:  # The end of a turn wakes every pump.
+            return math.inf
+        if self._joins_group(self.waiting[0]):
+            return may_start_at if len(self._group) < self._group_size else math.inf
+        return max(self._process.next_turn_at, may_start_at)
+
+    def came_back(self, jobs: Iterable[Job], now: float, *, survived: bool) -> None:
+        """The executor has returned these. If a handler ran to its end, they are no suspects any more."""
+        for job in jobs if self._crashes else ():
+            self._group.discard(job)
+            if job is self._turn:
+                self.end_turn(now)
+            if survived and self._crashes.pop(job, None) is not None:
+                self._journal.acquit(job)
+
+    def gone(self, jobs: Iterable[Job], *, condemned: bool = False) -> None:
+        for job in jobs if self._crashes else ():
+            if self._crashes.pop(job, None) is not None and condemned:
+                self._journal.acquit(job)  # So that a redrive gives it a fresh start.
+
+    def drop_taken_back(self, now: float) -> None:
+        self.waiting = deque(job for job in self.waiting if job.state is State.SUSPECT)
+        self.give_way(now)
+
+    def end_turn(self, now: float) -> None:
+        if self._turn is None:
+            return
+        ran, self._turn, self._began_at = self._began_at is not None, None, None
+        length = self._process.end_turn(now)
+        if not self.waiting:
+            self._group_size = 0
+        elif ran and len(self.waiting) >= _A_CROWD and length * len(self.waiting) > _TOO_LONG:
+            self._group_size = math.isqrt(len(self.waiting))
+
+    def _joins_group(self, job: Job) -> bool:
+        """Where one by one would take minutes, suspects run in small groups. That can cost one more crash."""
+        return self._group_size > 0 and self._crashes[job] == self._last_chance
+
+    def _patience(self, job: Job) -> float:
+        """It grows with each crash in company, so that a message that takes long to kill is caught too."""
+        return _PATIENCE * 4.0 ** min(max(self._crashes.get(job, 0) - self._last_chance, 0), 5)
+
+
+def _flagged_at(job: Job) -> float | None:
+    flagged_at = _wire.read_time(job.delivery.headers.get(Header.SUSPECT))
+    return flagged_at if flagged_at is not None and flagged_at > 1 else None  # "1" is a flag that has no time.
+
+
+def _condemn(job: Job, crashes: int, wall: float) -> GiveUp:
+    error = ErrorText("ProcessCrash", f"the process died {crashes} times while handling this message")
+    return GiveUp(reason="crashed", at=wall, error=error, first_failed_at=job.failing_since() or wall)

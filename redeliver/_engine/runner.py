@@ -1,0 +1,176 @@
+"""Calls the listener and turns what happens into outcomes, by one path for plain and async handlers."""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from types import FrameType, TracebackType
+from typing import TypeAlias
+
+import attrs
+
+from redeliver._callables import finished, is_async
+from redeliver._durations import format_duration
+from redeliver._engine.attempt import Attempt
+from redeliver._engine.config import WorkerConfig
+from redeliver._engine.gate import Gate
+from redeliver._engine.job import Job
+from redeliver._engine.judge import Judge
+from redeliver._engine.outcomes import HANDLED, NOT_RUN, Handled, Outcome
+from redeliver._engine.reporter import Reporter
+from redeliver._errors import HandlerTimeout, UnreadableMessage
+from redeliver._listener import Listener, supervisor
+from redeliver._records import Failure, Message
+
+log = logging.getLogger("redeliver")
+
+Result: TypeAlias = tuple[Attempt, Sequence[Outcome]]
+"""An outcome for each of the attempt's jobs."""
+
+
+class Runner:
+    """Lanes call it, each attempt in a fresh context. For a plain handler its coroutines never suspend."""
+
+    def __init__(
+        self, config: WorkerConfig, gate: Gate, judge: Judge, reporter: Reporter, abort: Callable[[BaseException], None]
+    ) -> None:
+        self.results: deque[Result] = deque()
+        """Lanes append, and the pump takes."""
+
+        self.is_async = is_async(config.listener)
+        self.interrupted: Callable[[], bool] = bool
+        """Whether handlers are being cancelled from outside. An executor that can do that replaces it."""
+
+        self.timing_out: set[Attempt] = set()
+        """Abandoned attempts whose timeouts are still to be reported."""
+
+        self._listener = config.listener
+        self._now = config.clock.monotonic
+        self._timeout = config.settings.timeout
+        self._batched = config.settings.batch is not None
+        self._gate = gate
+        self._workload = gate.workload
+        self._judge = judge
+        self._reporter = reporter
+        self._abort = abort
+
+    async def run(self, attempt: Attempt, lane: int) -> bool:
+        """Returns false if the attempt was abandoned meanwhile. Then another has taken the lane's place."""
+        jobs, running = attempt.jobs, self._workload.running
+        attempt.lane, attempt.judge, attempt.interrupted = lane, self._judge, self.interrupted
+        attempt.started = running[attempt] = self._now()
+        if not self._gate.allows(jobs[0], attempt.started, attempt.probe):
+            del running[attempt]
+            self.results.append((attempt, [NOT_RUN] * len(jobs)))
+            return True
+        if self._timeout is not None:
+            attempt.deadline = attempt.started + self._timeout
+        self._workload.journal.begin(lane, jobs)
+        supervisor.set(attempt)
+        if (telemetry := self._reporter.telemetry) is not None:
+            attempt.span = telemetry.attempt([job.message for job in jobs])
+        error = None
+        try:
+            messages = []
+            for job in jobs:
+                if job.delivery.unreadable is None and job.delivery.decode is None:
+                    messages.append(job.message)
+                else:
+                    messages += await self._read(attempt, job)
+            if messages:
+                result = self._listener(messages if self._batched else messages[0])
+                if self.is_async:
+                    result = await result
+                if result is not None:
+                    finished(result)
+        except BaseException as raised:
+            error = raised
+        if running.pop(attempt, None) is None:
+            self._ended_late(attempt)
+            return False
+        if self._timeout is not None and self._now() > attempt.deadline and not self._was_stopped(error):
+            await self.time_out(attempt, ())
+        else:
+            self._conclude(attempt, error)
+        return True
+
+    def abandon(self, attempt: Attempt) -> bool:
+        """For the pump. Returns false if the attempt has just ended by itself."""
+        workload = self._workload
+        workload.abandoned.add(attempt)
+        if workload.running.pop(attempt, None) is None:
+            workload.abandoned.discard(attempt)
+            return False
+        self.timing_out.add(attempt)
+        self._gate.process.tell_journals()
+        return True
+
+    async def time_out(self, attempt: Attempt, stack: Sequence[tuple[FrameType, int]]) -> None:
+        """Fail the attempt. `stack` has the frames and lines where the handler was, outermost first."""
+        if attempt.error is None:  # Or it had failed in time, and `on_error` is what took too long.
+            traceback = None
+            for frame, line in reversed(stack):
+                traceback = TracebackType(traceback, frame, -1, line)
+            limit = format_duration(timedelta(seconds=self._timeout or 0))
+            attempt.decide(HandlerTimeout(f"the handler did not end within {limit}").with_traceback(traceback))
+            await self._report(attempt.failures(), attempt, attempt.listeners or [self._listener])
+        self._conclude(attempt, attempt.error)
+        self.timing_out.discard(attempt)
+
+    async def _read(self, attempt: Attempt, job: Job) -> list[Message]:
+        delivery = job.delivery
+        try:
+            if delivery.unreadable is not None:
+                raise UnreadableMessage(delivery.unreadable)
+            if delivery.decode is None or self._listener._decode is not None:
+                return [job.message]
+            return [attrs.evolve(job.message, value=delivery.decode())]
+        except Exception as error:
+            await self._report([attempt.leave_out(job, error)], attempt, [self._listener])
+            return []
+
+    async def _report(self, failures: list[Failure], attempt: Attempt, listeners: Sequence[Listener]) -> None:
+        """For failures that no call of the listener has seen."""
+        for listener in reversed(dict.fromkeys(listeners)):
+            if self.is_async:
+                await listener._areport(failures, attempt)
+            else:
+                listener._report(failures, attempt)
+
+    def _was_stopped(self, error: BaseException | None) -> bool:
+        return isinstance(error, KeyboardInterrupt) or (error is not None and self.interrupted())
+
+    def _conclude(self, attempt: Attempt, error: BaseException | None) -> None:
+        jobs = attempt.jobs
+        outcomes: list[Outcome]
+        if error is None:
+            if len(attempt.unread) < len(jobs):
+                self._judge.succeeded(len(jobs), probe=attempt.probe)
+            outcomes = [Handled(self._now() - attempt.started) if self._reporter.observed else HANDLED] * len(jobs)
+        elif self._was_stopped(error):  # Whatever the handler turned a cancellation into.
+            outcomes = [NOT_RUN] * len(jobs)
+            if isinstance(error, KeyboardInterrupt):
+                self._abort(error)
+        else:
+            attempt.decide(error)
+            outcomes = [attempt.verdicts.get(job, NOT_RUN) for job in jobs]
+        if error is not None or attempt.unread:
+            for index, job in enumerate(jobs):
+                outcomes[index], cause = attempt.unread.get(job, (outcomes[index], error))
+                self._reporter.failure(job.message, outcomes[index], cause)
+            attempt.error = None  # Its stack trace has the attempt in it, and would keep a cycle alive.
+        if attempt.span is not None:
+            self._reporter.end_span(attempt.span, outcomes[0], error, self._now() - attempt.started)
+        attempt.ended = attempt not in self._workload.abandoned
+        self._workload.journal.end(attempt.lane, len(jobs))
+        self.results.append((attempt, outcomes))
+
+    def _ended_late(self, attempt: Attempt) -> None:
+        self._workload.abandoned.discard(attempt)
+        self._gate.process.tell_journals()
+        self._workload.wake()
+        if not self.is_async:
+            message = attempt.jobs[0].message
+            log.info("the handler that timed out on message %r from %s has ended", message.id, message.source)

@@ -1,0 +1,210 @@
+"""Decides which of the jobs in hand run, and when: by due time, key, suspicion, the breaker and the rate."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+from collections.abc import Sequence
+
+from redeliver._engine.attempt import Attempt
+from redeliver._engine.gate import Gate
+from redeliver._engine.job import Inventory, Job, State
+from redeliver._engine.key_order import KeyOrder
+from redeliver._engine.outcomes import Wait
+from redeliver._engine.quarantine import Quarantine
+from redeliver._engine.ready import ReadyQueue
+from redeliver._settings import WorkerSettings
+
+_CATCH_UP = 0.01  # No timer is finer than this, so a higher rate makes up for that much lateness.
+
+
+class Scheduler:
+    """The pump owns it. It has no threads and does no I/O, and the time is an argument."""
+
+    def __init__(self, settings: WorkerSettings, inventory: Inventory, gate: Gate, quarantine: Quarantine) -> None:
+        self.outstanding = 0
+        """Attempts that the executor has not returned."""
+
+        self.decided: list[Job] = []
+        """Jobs whose turn has come, but whose outcome was decided on arrival. The settler takes them."""
+
+        self._settings = settings
+        self._inventory = inventory
+        self._gate = gate
+        self._quarantine = quarantine
+        self._order = KeyOrder() if settings.ordered else None
+        self._ready = ReadyQueue(settings.batch)
+        self._timers: list[tuple[float, int, Job]] = []
+        self._serial = itertools.count()
+        self._next_start = -math.inf
+
+    def add_ordinary(self, jobs: Sequence[Job], now: float) -> None:
+        """As `add`, for arrivals that are neither delayed nor suspect."""
+        if self._order is not None:
+            for job in jobs:
+                self.add(job, now)
+        elif jobs:
+            self._inventory.move(jobs, State.READY)
+            self._ready.extend(jobs, now)
+
+    def add(self, job: Job, now: float) -> None:
+        if job.due > now:
+            self._set_timer(job, State.EARLY)
+        elif isinstance(job.outcome, Wait) or self._order is None or self._order.enter(job):
+            self.line_up(job, now)  # One that only goes round again takes no key.
+        else:
+            self._inventory.move([job], State.BLOCKED)
+
+    def line_up(self, job: Job, now: float) -> None:
+        """For a job that has its key, or needs none."""
+        if job.outcome is not None:
+            self._inventory.move([job], State.COPYING)
+            self.decided.append(job)
+        elif job.due > now:
+            self._set_timer(job, State.WAITING)
+        elif self._quarantine.isolates(job):
+            self._inventory.move([job], State.SUSPECT)
+            self._quarantine.waiting.append(job)
+        else:
+            self._inventory.move([job], State.READY)
+            self._ready.extend([job], now)
+
+    def keep(self, job: Job, now: float) -> None:
+        """For a job that waits in the worker in place of a copy. One that came early has no key yet."""
+        needs_key = self._order is not None and job.message.key is not None and not self.has_key(job)
+        (self.add if needs_key else self.line_up)(job, now)
+
+    def has_key(self, job: Job) -> bool:
+        return self._order is not None and self._order.has_key(job)
+
+    def put_back(self, lists: Sequence[Sequence[Job]], now: float) -> None:
+        """These run before all others, in these lists."""
+        kept = []
+        for jobs in lists:
+            if self._quarantine.isolates(jobs[0]):
+                self.line_up(jobs[0], now)
+            else:
+                self._inventory.move(jobs, State.READY)
+                kept.append(jobs)
+        self._ready.put_first(kept)
+
+    def finished(self, jobs: Sequence[Job], now: float) -> None:
+        """These are gone, so their keys pass on."""
+        if self._order is not None:
+            for job in jobs:
+                if (follower := self._order.leave(job)) is not None:
+                    self.line_up(follower, now)
+
+    def taken_back(self, jobs: Sequence[Job], now: float) -> None:
+        """These are gone without an ack. The broker will hand them over again, to this worker or to another."""
+        if self._order is not None:
+            for job in jobs:
+                self._order.remember(job)
+        self.finished(jobs, now)
+
+    def drop_taken_back(self, now: float) -> None:
+        self._ready.drop_taken_back()
+        self._quarantine.drop_taken_back(now)
+        self._timers = sorted(timer for timer in self._timers if timer[2].state in (State.EARLY, State.WAITING))
+        self.decided = [job for job in self.decided if job.held]
+        if self._order is not None:
+            self._order.drop_followers()
+
+    def room(self, now: float) -> int:
+        """How many more to take from the broker."""
+        if now < self._gate.paused_until or self._gate.overrun:
+            return 0
+        if self._gate.tripped:  # Only one to probe with, when all in hand have had their turn.
+            probing = any(attempt.probe for attempt in list(self._gate.workload.running)) and now < self._may_start_at()
+            return 0 if probing or any(map(self._untried, self._ready)) else min(self._inventory.room, 1)
+        return self._inventory.room
+
+    def start(self, now: float, *, copies_pending: bool) -> list[Attempt]:
+        """The attempts to hand to the executor now."""
+        while self._timers and self._timers[0][0] <= now:
+            job = heapq.heappop(self._timers)[2]
+            (self.add if job.state is State.EARLY else self.line_up)(job, now)
+        self._quarantine.tick(now)
+        attempts = self._choose(now, copies_pending=copies_pending or bool(self.decided))
+        self._inventory.move([job for attempt in attempts for job in attempt.jobs], State.RUNNING)
+        self.outstanding += len(attempts)
+        return attempts
+
+    def deadline(self, now: float, *, copies_pending: bool) -> float:
+        """When `start` may next have something to do, other than after a result or an arrival."""
+        if self.decided:
+            return now
+        may_start_at = self._may_start_at()
+        suspect_at = may_start_at if self._has_free_lane() and not copies_pending else math.inf
+        deadline = min(self._timers[0][0] if self._timers else math.inf, self._quarantine.deadline(now, suspect_at))
+        if now < self._gate.paused_until:
+            deadline = min(deadline, self._gate.paused_until)
+        if self._gate.process.turn is None and self._ready:
+            if self._gate.tripped:
+                deadline = min(deadline, may_start_at if self._has_free_lane() else math.inf)
+            elif self.outstanding < self._settings.concurrency:
+                deadline = min(deadline, max(may_start_at, self._ready.due_at(can_grow=self._can_grow())))
+        return deadline
+
+    def _choose(self, now: float, *, copies_pending: bool) -> list[Attempt]:
+        gate, circuit = self._gate, self._gate.circuit
+        if now < self._may_start_at():
+            self._quarantine.give_way(now)
+            return []
+        if circuit is not None and circuit.open and self._ready and not any(map(self._untried, self._ready)):
+            circuit.close_if_only_poison(now)
+        probe = gate.tripped
+        attempts = []
+        # All that can be settled is settled before a likely crash.
+        while not copies_pending and now >= self._may_start_at() and (suspect := self._take_suspect(now)) is not None:
+            attempts.append(self._attempt([suspect], now, probe=probe))
+        if gate.process.turn is not None or not self._ready:
+            return attempts
+        if probe:
+            if now >= self._may_start_at() and self._has_free_lane():
+                attempts.append(self._attempt([self._ready.take_one(self._untried)], now, probe=True))
+        elif self._settings.batch is None and self._settings.rate is None:
+            attempts += map(Attempt, self._ready.take_singly())
+        else:  # Only for lanes that are free, so that a batch is as full and a start as punctual as it can be.
+            while self.outstanding + len(attempts) < self._settings.concurrency:
+                can_grow = self._can_grow(starting=len(attempts))
+                if now < max(self._next_start, self._ready.due_at(can_grow=can_grow)):
+                    break
+                attempts.append(self._attempt(self._ready.take(), now, probe=False))
+        return attempts
+
+    def _take_suspect(self, now: float) -> Job | None:
+        """Lanes that are all busy may be so only for a moment, and the turn is what empties them."""
+        hung = not self._has_free_lane() and self._quarantine.all_look_hung(now)
+        if hung:
+            self._quarantine.give_way(now)
+        return None if hung else self._quarantine.take(now)
+
+    def _attempt(self, jobs: Sequence[Job], now: float, *, probe: bool) -> Attempt:
+        if self._settings.rate is not None:
+            interval = 1 / self._settings.rate
+            self._next_start = max(self._next_start, now - max(_CATCH_UP - interval, 0)) + interval
+        if probe and self._gate.circuit is not None:
+            self._gate.circuit.probing(now)
+        return Attempt(jobs, probe)
+
+    def _may_start_at(self) -> float:
+        gate = self._gate
+        probe_at = gate.circuit.probe_at if gate.circuit is not None and gate.circuit.open else -math.inf
+        return math.inf if gate.overrun else max(gate.paused_until, probe_at, self._next_start)
+
+    def _has_free_lane(self) -> bool:
+        return len(self._gate.workload.running) < self._settings.concurrency
+
+    def _can_grow(self, starting: int = 0) -> bool:
+        """A batch has one message of each key, so it does not wait while others wait for its keys."""
+        return not self._inventory.blocked and (self._inventory.room > 0 or self.outstanding + starting > 0)
+
+    def _untried(self, job: Job) -> bool:
+        circuit = self._gate.circuit
+        return circuit is not None and not circuit.has_tried(job.message.id)
+
+    def _set_timer(self, job: Job, state: State) -> None:
+        self._inventory.move([job], state)
+        heapq.heappush(self._timers, (job.due, next(self._serial), job))

@@ -1,0 +1,77 @@
+"""An app's lifespan: a plain or async context manager, around workers that run in either way."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from typing import Any, TypeAlias
+
+from redeliver._durations import show
+from redeliver._errors import ConfigurationError
+
+Manager: TypeAlias = AbstractContextManager[object] | AbstractAsyncContextManager[object]
+Lifespan: TypeAlias = Callable[[], Manager]
+
+
+def manager_of(lifespan: Lifespan | None) -> Manager:
+    manager: object = contextlib.ExitStack() if lifespan is None else lifespan()
+    if not isinstance(manager, AbstractContextManager | AbstractAsyncContextManager):
+        raise ConfigurationError(
+            f"lifespan must return a context manager, not {show(manager)}; "
+            "put @contextlib.contextmanager or @contextlib.asynccontextmanager on it"
+        )
+    return manager
+
+
+@contextlib.contextmanager
+def entered(manager: Manager, call: Callable[[Coroutine[Any, Any, Any]], Any]) -> Iterator[contextvars.Context]:
+    """Gives the context inside the lifespan. `call` runs a coroutine on the loop that the handlers will use."""
+    if isinstance(manager, AbstractContextManager):
+        with manager:
+            yield contextvars.copy_context()
+        return
+    holder = _Holder(manager)
+    context = call(holder.enter())
+    try:
+        yield context
+    finally:
+        call(holder.leave())
+
+
+@contextlib.asynccontextmanager
+async def aentered(manager: Manager) -> AsyncIterator[None]:
+    if isinstance(manager, AbstractAsyncContextManager):
+        async with manager:
+            yield
+    else:
+        with manager:
+            yield
+
+
+class _Holder:
+    """Enters and leaves in one task, as task groups and cancel scopes need."""
+
+    def __init__(self, manager: AbstractAsyncContextManager[object]) -> None:
+        self._manager = manager
+        self._leave = asyncio.Event()
+
+    async def enter(self) -> contextvars.Context:
+        inside: asyncio.Future[contextvars.Context] = asyncio.get_running_loop().create_future()
+        self._task = asyncio.create_task(self._hold(inside))
+        either: list[asyncio.Future[Any]] = [inside, self._task]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if not inside.done():
+            await self._task
+        return inside.result()
+
+    async def leave(self) -> None:
+        self._leave.set()
+        await self._task
+
+    async def _hold(self, inside: asyncio.Future[contextvars.Context]) -> None:
+        async with self._manager:
+            inside.set_result(contextvars.copy_context())
+            await self._leave.wait()
