@@ -9,6 +9,8 @@ import queue
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import attrs
+
 from redeliver import _publish
 from redeliver._clock import Clock
 from redeliver._coalescer import Coalescer, Request, Results
@@ -103,7 +105,8 @@ def _wait_on_this_thread(coalescer: Coalescer, destination: str, message: Outgoi
     return error
 
 
-class _AnswerOn(NamedTuple):
+@attrs.frozen
+class _AnswerOn:
     """Equal for one loop, which is therefore woken once for a whole batch."""
 
     loop: asyncio.AbstractEventLoop
