@@ -19,7 +19,8 @@ _QUICK_SYNC = "repl-diskless-sync-delay 0"
 def _ask(server: Server, *command: object) -> Any:
     import redis
 
-    connection = redis.Connection(host=HOST, port=server.ports["redis"], socket_timeout=10, protocol=2)
+    kind: Any = redis.Connection
+    connection = kind(host=HOST, port=server.ports["redis"], socket_timeout=10, protocol=2)
     try:
         connection.send_command(*command)
         return connection.read_response()

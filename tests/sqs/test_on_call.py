@@ -59,7 +59,8 @@ def test_the_check_finds_the_settings_that_drop_messages(adapter, route, raw):
     }
 
 
-def test_two_redrives_at_once_deliver_each_letter_once(adapter, broker_url, route):
+def test_two_redrives_at_once_deliver_each_letter_once(adapter, broker_url, route, monkeypatch):
+    monkeypatch.setattr("redeliver_kombu.sqs._browser._TURN", 0)
     check_two_redrives_deliver_each_letter_once(adapter, broker_url, route, 30)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import threading
 import time
 import traceback
 import tracemalloc
@@ -13,7 +14,7 @@ from botocore.stub import Stubber
 import redeliver
 import testbed
 from redeliver import BrokerUnavailable, ConfigurationError, PublishUnknown
-from redeliver_kombu.sqs import SQSAdapter
+from redeliver_kombu.sqs import SQSAdapter, _browser
 from redeliver_kombu.sqs._browser import SQSBrowser
 from redeliver_kombu.sqs._client import Client, TooManyInFlight
 from redeliver_kombu.sqs._queues import Queue
@@ -146,7 +147,17 @@ def test_a_pass_that_outlasts_the_hiding_shows_each_letter_once(broker_url, adap
     assert sorted(seen) == sorted(bodies(letters(adapter, route))) == sorted(numbered(15))
 
 
-def test_a_pass_says_so_if_another_reader_hides_letters(adapter, route):
+def test_a_pass_waits_for_another_to_end(adapter, route, monkeypatch):
+    monkeypatch.setattr(_browser, "_TURN", 600)
+    put(adapter, route.dead_letter, numbered(3))
+    first = adapter.browse(route)
+    first.read(2)
+    threading.Timer(1.5, first.close).start()
+    assert len(letters(adapter, route)) == 3
+
+
+def test_a_pass_says_so_if_another_reader_hides_letters(adapter, route, monkeypatch):
+    monkeypatch.setattr(_browser, "_TURN", 0)
     put(adapter, route.dead_letter, numbered(3))
     with contextlib.closing(adapter.browse(route)) as first:
         first.read(2)

@@ -17,7 +17,7 @@ from redeliver.adapter import drop_after_fork
 class TCPConnection(redis.Connection):
     def __init__(self, *, context: ssl.SSLContext | None, **settings: Any) -> None:
         self._tls_context = context
-        super().__init__(**settings)
+        super().__init__(**settings)  # type: ignore[no-untyped-call,unused-ignore]
 
     def _connect(self) -> socket.socket:
         sock: socket.socket = super()._connect()  # type: ignore[no-untyped-call,unused-ignore]
@@ -29,5 +29,6 @@ class TCPConnection(redis.Connection):
 
 class UnixConnection(redis.UnixDomainSocketConnection):
     def _connect(self) -> socket.socket:
-        self.socket: socket.socket = drop_after_fork(super()._connect())  # type: ignore[no-untyped-call,unused-ignore]
-        return self.socket
+        sock: socket.socket = super()._connect()  # type: ignore[no-untyped-call,unused-ignore]
+        self.socket = drop_after_fork(sock)
+        return sock

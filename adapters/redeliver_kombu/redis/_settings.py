@@ -78,7 +78,7 @@ class Settings:
             "socket_timeout": min(self.timeout, 2),
             "socket_connect_timeout": min(self.timeout, 2),
         }
-        if self.tls and address.flag("tls", False):
+        if address.flag("tls", False) and self.tls is not None:
             settings |= {
                 "ssl": True,
                 "ssl_ca_certs": self.tls.ca_file,
@@ -119,7 +119,7 @@ def _credential_provider(address: Address) -> Any:
         from kombu.utils.imports import symbol_by_name  # Importing kombu is slow, and few programs need it.
 
         try:
-            provider = symbol_by_name(provider)()
+            provider = symbol_by_name(provider)()  # type: ignore[no-untyped-call,unused-ignore]
         except (ImportError, AttributeError, TypeError, ValueError) as error:
             raise ConfigurationError(f"credential_provider can't be loaded: {error}") from None
     if provider is not None and not hasattr(provider, "get_credentials"):

@@ -19,6 +19,8 @@ from redeliver_kombu.sqs._settings import LONGEST_VISIBILITY
 
 _SECONDS_PER_LETTER = 0.02  # Several times what reading takes. Renewing instead would cost more than the pass itself.
 _SHORTEST_HIDING = 2
+_TURN = 10.0  # Seconds to wait for another pass to show its letters again.
+_HIDDEN = "ApproximateNumberOfMessagesNotVisible"
 _NEWCOMERS = 30  # SQS has no order, so only a long run of new letters suggests that the old ones are all read.
 
 
@@ -33,8 +35,11 @@ class SQSBrowser(Browser):
                 "this dead-letter queue has a redrive policy of its own, and SQS counts each look as a delivery, so "
                 "looking would move its letters; remove that policy"
             )
-        self._expected = int(attributes.get("ApproximateNumberOfMessages", 0))
-        self._hidden_by_others = int(attributes.get("ApproximateNumberOfMessagesNotVisible", 0))
+        deadline = time.monotonic() + _TURN
+        while queue and int(attributes.get(_HIDDEN, 0)) and time.monotonic() < deadline:
+            time.sleep(0.25)
+            attributes = queue.client.attributes(queue.url)
+        self._expected = int(attributes.get("ApproximateNumberOfMessages", 0)) + int(attributes.get(_HIDDEN, 0))
         self._hide_for = max(lease, _SHORTEST_HIDING, math.ceil(self._expected * _SECONDS_PER_LETTER))
         self._started = time.time() * 1000
         self._count = self._newcomers = 0
@@ -105,7 +110,7 @@ class SQSBrowser(Browser):
         return letter
 
     def _note_what_was_missed(self) -> None:
-        if missed := self._hidden_by_others + max(self._expected - self._count, 0):
+        if missed := max(self._expected - self._count, 0):
             self.truncated = (
                 f"by SQS's count, which can lag by a minute, about {missed:,} more letters are hidden by another "
                 "reader or an interrupted one; try again later"

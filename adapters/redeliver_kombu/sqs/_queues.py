@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
+from typing import Any
 
 import attrs
 
@@ -86,7 +87,8 @@ class Queues:
 
     def names(self) -> list[str] | None:
         """The destinations that the connection's account and region have, or `None` if this user may not list them."""
-        names, page = list(self._settings.predefined), {"QueueNamePrefix": self.prefix} if self.prefix else {}
+        names = list(self._settings.predefined)
+        page: dict[str, Any] = {"QueueNamePrefix": self.prefix} if self.prefix else {}
         try:
             while not self._settings.predefined:
                 reply = self._client().call("list_queues", MaxResults=1000, **page)
@@ -154,7 +156,7 @@ class Queues:
             attributes.pop("SqsManagedSseEnabled", None)
             attributes |= self._encryption_like(model, client)
         _log.info("creating the SQS queue %s", reference.name)
-        tags = {"tags": self._settings.tags} if self._settings.tags else {}
+        tags: dict[str, Any] = {"tags": self._settings.tags} if self._settings.tags else {}
         url = client.call("create_queue", QueueName=reference.name, Attributes=attributes, **tags)["QueueUrl"]
         self._own_account = url.split("/")[-2]
         return Queue(client, reference.name, url, client.attributes(url))
