@@ -8,27 +8,36 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import attrs
 
 from redeliver import _fields, _letter_copies, _wire
+from redeliver._clock import Clock
 from redeliver._durations import show
 from redeliver._errors import AuthenticationError, ConfigurationError, MessageTooLarge, RedeliverError
 from redeliver._letter_file import FilePath, LetterWriter, Saved, read_letters
 from redeliver._listener import check_callable
-from redeliver._policy import DEFAULT_SUBSCRIPTION
+from redeliver._policy import DEFAULT_SUBSCRIPTION, RedeliveryPolicy
 from redeliver._records import DeadLetter, Message
 from redeliver.adapter import Adapter, Browser, Delivery, Header, Outgoing, Route
-
-if TYPE_CHECKING:
-    from redeliver._broker import Broker
 
 log = logging.getLogger("redeliver")
 
 _BATCH, _BATCH_BYTES = 200, 8 * 2**20
 _Chosen = Sequence[tuple[Delivery, DeadLetter]]
 _Results = Sequence[Exception | None]
+
+
+class _Broker(Protocol):
+    """What the broker that makes this view lends it."""
+
+    _clock: Clock
+
+    @property
+    def _adapter(self) -> Adapter: ...
+    def _check_open(self) -> None: ...
+    def _route(self, source: str, subscription: None, policy: RedeliveryPolicy | None, options: object) -> Route: ...
 
 
 def _check_function(_: object, field: attrs.Attribute[object], function: object) -> None:
@@ -53,7 +62,7 @@ class _Request:
 class DeadLetters:
     """Made by `Broker.dead_letters`. Iterating consumes nothing, and includes the letters that name no source."""
 
-    def __init__(self, broker: Broker, route: Route) -> None:
+    def __init__(self, broker: _Broker, route: Route) -> None:
         self._broker = broker
         self._route = route
         self.truncated: str | None = None

@@ -119,7 +119,7 @@ class Jobs:
             if job.kind == "download":
                 self._directory = self._directory or tempfile.TemporaryDirectory(prefix="redeliver-console-")
                 job.file = Path(self._directory.name, f"{job.id}.json")
-            log.info("action %s by %r: %s %s of %s", job.id, who, job.kind, _what(job), job.source)
+            log.info("action %s by %r: %s in %s of %s", job.id, who, job.kind, job.source, _what(job))
             thread = threading.Thread(target=self._run, args=(job,), name="redeliver-console-action", daemon=True)
             self._threads.append(thread)
             thread.start()
@@ -150,7 +150,7 @@ class Jobs:
         run = _Run(job)
         state: State = "done"
         try:
-            with self._reader.turn(job.source, job.stop):
+            with self._reader.acting(job.source, job.stop):
                 job.state = "running"
                 try:
                     run.through(self._sources.letters(job.source))
@@ -167,7 +167,7 @@ class Jobs:
         outcome = f"{state}, {job.done:,} of {job.total:,}{f' ({job.error})' if job.error else ''}"
         ids = f"{run.ids[: job.done]!r}{' and more' * (job.done > len(run.ids))}"
         level = logging.WARNING if job.error else logging.INFO
-        log.log(level, "action %s: %s of %s %s; ids %s", job.id, job.kind, job.source, outcome, ids)
+        log.log(level, "action %s: %s in %s %s; ids %s", job.id, job.kind, job.source, outcome, ids)
         job.own, job.foreign, job.body = (), (), None
         job.ended_at, job.state = time.time(), state
 

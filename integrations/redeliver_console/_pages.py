@@ -144,11 +144,11 @@ class Pages:
         name = re.sub(r"[^\w.-]+", "-", job.source.name, flags=re.ASCII)
         return FileResponse(job.file, filename=f"{name}-dead-letters-{moment(job.ended_at, '%Y%m%d-%H%M%S')}.json")
 
-    def _open(self, request: Request) -> tuple[Scan, dict[str, Any]]:
+    def _open(self, request: Request, *, as_it_is: bool = False) -> tuple[Scan, dict[str, Any]]:
         source, polled = self._sources.find(request.query_params), "x-poll" in request.headers
         (stats,) = self._sources.stats([source], fresh=not polled)
-        scan = self._reader.scan(source, _dead(stats), again=False if polled else None)
-        if polled and scan.down and stats.value is not None and stats.value != Stats():  # The broker is back.
+        scan = self._reader.scan(source, _dead(stats), again=False if polled or as_it_is else None)
+        if scan.error and scan.broker_was_down and stats.value is not None:
             scan = self._reader.scan(source, _dead(stats), again=True)
         scan.ended.wait(_PATIENCE)
         return scan, self._about(request, source, scan, stats)
@@ -157,6 +157,8 @@ class Pages:
         reading = scan is not None and not scan.ended.is_set()  # Asked first, so that a page marked as whole is whole.
         if scan is not None and reading and scan.expected is None:
             scan.expected = _dead(stats)
+        if scan is not None and stats.down:
+            scan.broker_was_down = True
         return {
             "source": source,
             "scan": scan,
@@ -170,10 +172,13 @@ class Pages:
 
     def _find_letter(self, request: Request) -> tuple[dict[str, Any] | None, dict[str, Any]]:
         """By its id and its time, which mean the same after a restart. The serial tells exact twins apart."""
-        scan, values = self._open(request)
         parameters = request.query_params
-        found = scan.snapshot.serials_of(parameters.get("id", ""))
-        exact = [serial for serial, at in found if parameters.get("at") == (at and f"{at:.3f}")]
+        for as_it_is in (True, False):  # A letter that the console has is no reason to read the broker again.
+            scan, values = self._open(request, as_it_is=as_it_is)
+            found = scan.snapshot.serials_of(parameters.get("id", ""))
+            exact = [serial for serial, at in found if parameters.get("at") == (at and f"{at:.3f}")]
+            if exact or values["reading"]:
+                break
         serials = [serial for serial in exact if str(serial) == parameters.get("n")] or exact
         if not serials and not values["reading"]:
             serials = [serial for serial, _ in found]

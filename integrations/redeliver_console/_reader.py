@@ -11,13 +11,13 @@ import secrets
 import threading
 import time
 import weakref
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from starlette.exceptions import HTTPException
 
-from redeliver import BrokerUnavailable, DeadLetter, DeadLetters
+from redeliver import DeadLetter, DeadLetters
 from redeliver_console._snapshot import Snapshot
 from redeliver_console._sources import Source, Sources
 from redeliver_console._text import explain
@@ -27,6 +27,7 @@ _BATCH, _BATCH_BYTES = 500, 4 * 2**20
 _PAUSES = (0.5, 1.5)
 """Seconds before each further try at a pass that missed letters."""
 
+_PATIENCE = 5.0
 _QUICK = 2.0
 _FRESH, _OLD = 30.0, 600.0
 
@@ -50,7 +51,7 @@ class Scan:
         self.unknown = False
         self.truncated: str | None = None
         self.error: str | None = None
-        self.down = False
+        self.broker_was_down = False
         self.read_at = time.time()
         self.took = 0.0
         self.stop = threading.Event()
@@ -76,6 +77,7 @@ class Reader:
 
         self._latest: weakref.WeakValueDictionary[Source, Scan] = weakref.WeakValueDictionary()
         self._turns: weakref.WeakValueDictionary[object, threading.Semaphore] = weakref.WeakValueDictionary()
+        self._actions: Counter[object] = Counter()
 
     def scan(self, source: Source, dead: int | None, *, again: bool | None = None) -> Scan:
         """The source's latest scan. With `again` left out, a new one starts if that is worth its cost."""
@@ -83,8 +85,9 @@ class Reader:
             scan = self._latest.get(source)
             if scan is not None and scan.id in self._scans:
                 if again is None:
-                    again = scan.needs_repeating(dead) and self._place(source) not in self._turns
-                if not (again and scan.ended.is_set()):
+                    again = scan.needs_repeating(dead)
+                # A new scan would have to wait for a running action, and all tabs would be empty meanwhile.
+                if not again or not scan.ended.is_set() or self._actions[self._place(source)]:
                     self._scans.move_to_end(scan.id)
                     return scan
             self._latest[source] = scan = Scan(source, dead)
@@ -117,7 +120,19 @@ class Reader:
                 scan.expected -= len(marks)
 
     @contextlib.contextmanager
-    def turn(self, source: Source, stop: threading.Event) -> Iterator[None]:
+    def acting(self, source: Source, stop: threading.Event) -> Iterator[None]:
+        """An action's turn at the source's letters."""
+        with self._lock:
+            self._actions[self._place(source)] += 1
+        try:
+            with self._turn(source, stop):
+                yield
+        finally:
+            with self._lock:
+                self._actions -= Counter([self._place(source)])
+
+    @contextlib.contextmanager
+    def _turn(self, source: Source, stop: threading.Event) -> Iterator[None]:
         with self._lock:
             turn = self._turns.setdefault(self._place(source), threading.Semaphore())
         while not turn.acquire(timeout=0.1):
@@ -146,13 +161,13 @@ class Reader:
             scan.unknown = letters.exists() is False
             if not scan.unknown:
                 for _ in tries(letters, scan.stop):
-                    with self.turn(scan.source, scan.stop):
+                    with self._turn(scan.source, scan.stop):
                         self._read(scan, letters)
             scan.truncated = letters.truncated
         except Stopped:
             scan.error = "the reading was stopped"
         except Exception as error:
-            scan.error, scan.down = explain(error), isinstance(error, BrokerUnavailable)
+            scan.error = explain(error)
         finally:
             scan.waiting = False
             scan.ended.set()
@@ -178,9 +193,10 @@ class Reader:
 
 def tries(letters: DeadLetters, stop: threading.Event) -> Iterator[None]:
     """Yields once, and again while the pass that was made meanwhile missed letters: a rival reader may soon be done."""
+    deadline = time.monotonic() + _PATIENCE
     yield
     for pause in _PAUSES:
-        if letters.truncated:
+        if letters.truncated and time.monotonic() < deadline:
             if stop.wait(pause):
                 raise Stopped
             yield

@@ -92,5 +92,7 @@ def redirect(request: Request, path: str, *groups: dict[str, Any]) -> RedirectRe
 
 def _address(request: Request, path: str, *groups: dict[str, Any]) -> str:
     merged = {name: value for group in groups for name, value in group.items()}
-    query = urlencode({name: value for name, value in merged.items() if value not in (None, "")}, errors="replace")
+    query = urlencode(
+        {name: value for name, value in merged.items() if value not in (None, "")}, errors="backslashreplace"
+    )
     return f"{quote(root_of(request))}{path}{'?' * bool(query)}{query}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
 import json
 import re
 import sys
@@ -24,16 +25,11 @@ class ClosedPipe(BaseException):
     """Nobody reads the output any more. Not an `Exception`, so nothing on the way takes it for a broker's failure."""
 
 
-class _Console(Console):
-    def on_broken_pipe(self) -> None:
-        raise ClosedPipe
-
-
 def console(*, stderr: bool = False) -> Console:
     terminal = (sys.stderr if stderr else sys.stdout).isatty()
     # In a file or a pipe, a wrapped line would only get in the way of grep.
     width = None if terminal else 10_000
-    return _Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
 
 
 def write(text: str, *, flush: bool = False) -> None:
@@ -47,12 +43,24 @@ def write(text: str, *, flush: bool = False) -> None:
 
 
 def say(text: str = "", style: str = "") -> None:
-    console().print(Text(plain(conceal(text)), style), soft_wrap=True)
+    write(_rendered(Text(plain(conceal(text)), style), soft_wrap=True), flush=True)
 
 
 def warn(text: str, label: str = "warning", style: str = "yellow") -> None:
     line = Text.assemble((f"{label}: ", style), plain(conceal(text)))
-    console(stderr=True).print(line, soft_wrap=True)
+    try:
+        print(_rendered(line, soft_wrap=True, stderr=True), end="", file=sys.stderr, flush=True)
+    except BrokenPipeError:
+        raise ClosedPipe from None
+
+
+def _rendered(content: Text | Table, *, soft_wrap: bool = False, stderr: bool = False) -> str:
+    """Rich only lays text out. Its releases differ in what they do about a closed pipe."""
+    buffer = io.StringIO()
+    screen = console(stderr=stderr)
+    screen = Console(file=buffer, force_terminal=screen.is_terminal, width=screen.width, height=screen.height)
+    screen.print(content, soft_wrap=soft_wrap)
+    return buffer.getvalue()
 
 
 def table(rows: Iterable[Iterable[str | Text]], *headings: str) -> None:
@@ -64,10 +72,7 @@ def table(rows: Iterable[Iterable[str | Text]], *headings: str) -> None:
         grid.add_row(*(cell if isinstance(cell, Text) else Text(plain(cell)) for cell in row))
     for column in grid.columns:
         column.overflow = "fold"
-    screen = console()
-    with screen.capture() as captured:
-        screen.print(grid)
-    write(re.sub(r"(?m) +$", "", captured.get()))
+    write(re.sub(r"(?m) +$", "", _rendered(grid)))
 
 
 def counted(count: int, noun: str) -> str:

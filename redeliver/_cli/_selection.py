@@ -21,11 +21,14 @@ import redeliver
 from redeliver._cli import _options as shared
 from redeliver._cli._filter import Filter
 from redeliver._cli._letters import is_foreign
-from redeliver._cli._sources import AppOption, Scope, explain_unknown
+from redeliver._cli._sources import AppOption, Scope, connect_to_existing, explain_unknown
 from redeliver._decide import Reason
 
 _PAUSES = (0.25, 0.75, 2.0)
 """Seconds before each further try at a pass that missed letters. Another reader often holds them only for a moment."""
+
+_PATIENCE = 5.0
+"""Seconds after which no further try begins. Some adapters wait for the other reader by themselves."""
 
 SourceArgument = Annotated[str, typer.Argument(metavar="SOURCE", help="The queue or topic whose messages failed.")]
 
@@ -58,9 +61,10 @@ class Selection:
 
     def tries(self) -> Iterator[None]:
         """Yields once, and again for as long as the pass that was made meanwhile missed letters."""
+        deadline = time.monotonic() + _PATIENCE
         yield
         for pause in _PAUSES:
-            if not self.view.truncated:
+            if not self.view.truncated or time.monotonic() > deadline:
                 return
             time.sleep(pause)
             yield
@@ -141,7 +145,7 @@ def _select(
             f"nothing is both older than {older_than} and newer than {newer_than}; swap the two"
         )
     chosen = Scope.read(url, app, subscription, policy, policy_name, option).one(source)
-    with redeliver.connect(url) as connection:
+    with connect_to_existing(url) as connection:
         view = connection.dead_letters(chosen.source, **chosen.keywords)
         if view.exists() is False:
             raise redeliver.RedeliverError(explain_unknown(connection, chosen))

@@ -16,6 +16,7 @@ import typer
 import redeliver
 from redeliver._cli import _options as shared
 from redeliver._cli._loading import load
+from redeliver._urls import scheme_of
 
 AppOption = Annotated[
     str | None,
@@ -124,6 +125,11 @@ def sources_of(target: str) -> list[Source]:
         raise redeliver.ConfigurationError(f"{target} has no listeners; import the modules that call its listen()")
     found = {(entry.source, entry.subscription): entry for entry in app.sources}
     return [Source(*pair, entry.policy, entry.options) for pair, entry in found.items()]
+
+
+def connect_to_existing(url: str) -> redeliver.Broker:
+    """Connecting to SQLite makes the file, so a mistyped path would look like an empty broker and be left behind."""
+    return redeliver.connect(url, create=False) if scheme_of(url) == "sqlite" else redeliver.connect(url)
 
 
 def is_unknown(broker: redeliver.Broker, source: Source) -> bool:

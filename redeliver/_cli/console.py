@@ -13,7 +13,7 @@ import typer
 import redeliver
 from redeliver._cli import _options as shared
 from redeliver._cli._output import warn, write
-from redeliver._cli._sources import AppOption, Scope, SourcesArgument
+from redeliver._cli._sources import AppOption, Scope, SourcesArgument, connect_to_existing
 from redeliver._cli._text import SafeFormatter
 
 
@@ -52,7 +52,7 @@ def console(
     scope = Scope.read(url, app, subscription, policy, policy_name, option)
 
     with contextlib.ExitStack() as stack:
-        connection = stack.enter_context(redeliver.connect(url))
+        connection = stack.enter_context(connect_to_existing(url) if read_only else redeliver.connect(url))
         shown: Sequence[Any] = ()  # The console then lists the broker's sources again and again, and finds new ones.
         if demo:
             shown = stack.enter_context(_demo.running(connection))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -11,11 +12,20 @@ import typer
 import redeliver
 from redeliver._cli import _options as shared
 from redeliver._cli._output import counted, print_json, say, table, warn
-from redeliver._cli._sources import AppOption, Scope, Source, SourcesArgument, explain_unknown, is_unknown
+from redeliver._cli._sources import (
+    AppOption,
+    Scope,
+    Source,
+    SourcesArgument,
+    connect_to_existing,
+    explain_unknown,
+    is_unknown,
+)
 from redeliver._cli._text import explain_error
 from redeliver.adapter import Stats
 
 _Row = tuple[Source, Stats]
+_PAUSE = 2.0
 
 
 def status(
@@ -39,7 +49,7 @@ def status(
     scope = Scope.read(url, app, subscription, policy, policy_name, option)
     rows: list[_Row] = []
     problems: list[str] = []
-    with redeliver.connect(url) as connection:
+    with connect_to_existing(url) as connection:
         for source in scope.many(connection, sources or ()):
             stats = Stats()
             try:
@@ -52,6 +62,9 @@ def status(
             except (redeliver.ConfigurationError, redeliver.AuthenticationError) as error:
                 problems.append(f"{source}: {explain_error(error)}")
             rows.append((source, stats))
+        if max_dead is not None and any(map(_may_be_hidden, rows)):
+            time.sleep(_PAUSE)
+            rows = [_count_again(connection, row[0]) if _may_be_hidden(row) else row for row in rows]
         if not rows and max_dead is not None:  # A monitor that looks at the wrong broker must not stay green.
             problems.append(f"{connection.url} has no sources, so --max-dead has nothing to check")
 
@@ -66,6 +79,15 @@ def status(
         problems += _too_many(rows, max_dead)
     if problems:
         raise redeliver.RedeliverError("; ".join(problems))
+
+
+def _may_be_hidden(row: _Row) -> bool:
+    """Some brokers can't count letters while a reader holds them, and a short look must not raise an alarm."""
+    return row[1].dead is None and row[1] != Stats()
+
+
+def _count_again(broker: redeliver.Broker, source: Source) -> _Row:
+    return source, broker.stats(source.source, **source.keywords)
 
 
 def _too_many(rows: list[_Row], most: int) -> Iterator[str]:
