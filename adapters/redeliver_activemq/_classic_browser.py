@@ -133,7 +133,8 @@ class ClassicBrowser(StompBrowser):
             removed, longest = self._removed - removed, max(longest, len(listed))
             if before is not None:
                 # Letters that came or went during the listing don't make it incomplete.
-                short = len(listed) < before and len(listed) - removed < (self._length() or 0)
+                after = self._length() if len(listed) < before else 0
+                short = after is None or len(listed) - removed < after
             elif removed:
                 short = len(listed) == longest or listed.memory > _FULL_AT[0] / 2
             else:

@@ -183,6 +183,8 @@ class Connection:
         detail = frame.body[:2000].decode("utf-8", "replace").partition("\n")[0]
         text = frame.get("message") or detail
         denied = _DENIED.search(f"{text} {detail}")
+        if text.startswith("AMQ339011"):  # The rest is a dump of the message, with its headers and without the cause.
+            text = "AMQ339011 the message was not stored; its address may be full: see the broker's log"
         if self.settings.password:
             text = text.replace(self.settings.password, "***")
         text = " ".join(text.split())[:400]

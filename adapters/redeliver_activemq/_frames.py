@@ -72,22 +72,27 @@ class Parser:
                 offset = self._searched = end + 2 - start
             else:
                 command, headers, offset = self._head
-            length = headers.get("content-length")
-            if length is None:
+            end = self._counted_end(start + offset, headers)
+            if end is None:
                 end = self._end_of_text(start, command)
-            elif length.isdecimal() and len(length) < 12:
-                end = start + offset + int(length)
-            else:
-                raise NotStomp
             if not 0 <= end < total:
                 self._head = command, headers, offset
                 break
-            if buffer[end]:
-                raise NotStomp
             frames.append(Frame(command, headers, bytes(buffer[start + offset : end]), end - start))
             start, self._head, self._searched = end + 1, None, 0
         del buffer[:start]
         return frames
+
+    def _counted_end(self, body: int, headers: dict[str, str]) -> int | None:
+        """Where `content-length` puts the frame's last byte, unless it is missing or wrong."""
+        length = headers.get("content-length", "")
+        if length.isdecimal() and len(length) < 12:
+            end = body + int(length)
+            if end >= len(self._buffer) or not self._buffer[end]:
+                return end
+        # On a text, Classic passes on a JMS property of that name, even if a Java program has since changed the body.
+        headers.pop("content-length", None)
+        return None
 
     def _end_of_text(self, start: int, command: str) -> int:
         # Classic sends a text without its length even if it holds NULs. It always puts a newline after the final one.

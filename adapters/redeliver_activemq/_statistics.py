@@ -78,7 +78,7 @@ def _ask(connection: Connection, destination: str) -> None:
 def _gather(connection: Connection) -> list[bytes]:
     """The bodies that are on their way. A message of our own comes behind them, so their end needs no timeout."""
     connection.request("SEND", {"destination": _REPLIES, _END: "true", "content-length": "0"})
-    bodies = []
+    bodies: list[bytes] = []
     while frame := connection.next_message(connection.settings.timeout):
         if _END in frame.raw:
             return bodies

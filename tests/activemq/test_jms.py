@@ -69,3 +69,12 @@ def test_an_empty_jms_text_can_be_handled(product, server, name, jms, fail_all):
     jms(server, "send", name, "empty")
     with redeliver.connect(server.url, empty_is_text=product == "activemq") as broker:
         assert [message.body for message in fail_all(broker, name, 1)] == [b"", b""]
+
+
+@pytest.mark.broker("activemq")
+def test_a_text_whose_content_length_property_is_stale_stops_nothing(server, broker, name, jms, wait_for):
+    jms(server, "send", name, "length-1", "length-9", "length-x", "text")
+    bodies = []
+    with broker.worker(name, lambda message: bodies.append(message.body)):
+        wait_for(lambda: len(bodies) == 4, patience=20)
+    assert bodies == [b"order"] * 3 + ["café".encode()]

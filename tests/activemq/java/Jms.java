@@ -50,6 +50,11 @@ public class Jms {
             case "empty" -> {
                 return session.createTextMessage("");
             }
+            case "length-1", "length-9", "length-x" -> {
+                Message text = session.createTextMessage("order");
+                text.setStringProperty("content-length", kind.substring("length-".length()));
+                return text;
+            }
             case "nul" -> {
                 Message text = session.createTextMessage("a\0b\0\nc");
                 text.setStringProperty("note", "x\0y");
