@@ -291,3 +291,21 @@ class RaisesAtAnUnreadableMessage(Sound):
             if not all(one.headers for one in deliveries):
                 raise ValueError("no envelope")
             return deliveries
+
+
+class DropsAnUnroutableMessage(Sound):
+    def send(self, destination, messages):
+        known = (destination, None) in self.inner.sources()
+        return super().send(destination, messages) if known else [None] * len(messages)
+
+
+class HoldsAHundredRetries(Sound):
+    def send_retries(self, route, copies):
+        super().send_retries(route, copies[: max(100 - self.inner.stats(route).waiting, 0)])
+        return [None] * len(copies)
+
+
+class DropsALibraryHeaderThatItDoesNotKnow(Sound):
+    def alter(self, message):
+        headers = {name: value for name, value in message.headers.items() if name != Header.DEFERRED_AT}
+        return attrs.evolve(message, headers=headers)

@@ -27,6 +27,7 @@ from redeliver_contracts._cases.repairing import Repairing
 from redeliver_contracts._cases.reserved_names import ReservedNames
 from redeliver_contracts._cases.retry_cycle import RetryCycle
 from redeliver_contracts._cases.round_trip import RoundTrip
+from redeliver_contracts._cases.service_features import ServiceFeatures
 from redeliver_contracts._cases.settling import Settling
 from redeliver_contracts._cases.subscriptions import Subscriptions
 from redeliver_contracts._cases.unsupported_requests import UnsupportedRequests
@@ -49,6 +50,7 @@ class AdapterContract(
     WorkerIsKilled,
     CopyFails,
     HandlerIsSlow,
+    ServiceFeatures,
     DependencyIsDown,
     KeysStayInOrder,
     UnsupportedRequests,

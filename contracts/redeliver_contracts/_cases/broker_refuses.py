@@ -31,6 +31,18 @@ class BrokerRefuses:
         confirmed = _fill(queue, [outgoing(id) for id in numbered("healthy", rig.count(10_500, least=120))], "send")
         queue.drain(confirmed, f"{CONFIRMS}, and a full destination refuses and drops nothing")
 
+    def test_many_waiting_retries_are_kept_whole_or_refused(self, rig: Rig) -> None:
+        queue = rig.queue(waits(1))
+        declared = rig.adapter.capabilities_for(queue.route)
+        delay = min(1, declared.longest_delay) if declared.delays else 0
+        retries = [outgoing(id, delay=delay) for id in numbered("healthy", rig.count(1_200, least=60))]
+        queue.drain(_fill(queue, retries, "send_retries"), f"{CONFIRMS}, also in send_retries")
+
+    def test_a_message_for_an_undeclared_queue_is_kept_or_refused(self, rig: Rig) -> None:
+        queue = Source(rig, rig.hooks.queue_source(rig.name()), waits())
+        if queue.send([outgoing("early")]) == {"early": None}:
+            queue.drain(["early"], f"{CONFIRMS}, also where the queue is not declared yet")
+
     def test_many_dead_letters_are_kept_whole_or_refused(self, rig: Rig) -> None:
         queue = rig.queue(waits())
         about = {Header.SOURCE: queue.name, Header.REASON: "exhausted", Header.FAILURES: "1"}

@@ -19,9 +19,10 @@ class DeliveredAgain:
     def test_the_broker_has_no_limit_of_its_own_on_deliveries(self, rig: Rig) -> None:
         queue = rig.queue()
         queue.publish("released")
+        adapter = rig.open_adapter(short_lease=True)
         for count in range(_OVER_COMMON_LIMITS):
             guarantee = f"only the policy ends a message, however often it is delivered (this is delivery {count + 1})"
-            with closing(queue.consumer(1)) as consumer:
+            with closing(queue.consumer(1, adapter)) as consumer:
                 consumer.release(queue.take(consumer, 1, guarantee))
 
     def test_the_count_of_deliveries_rises_with_each_death(self, rig: Rig) -> None:
