@@ -13,13 +13,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 import attrs
 import pulsar
 
-from redeliver import RedeliverError
+from redeliver import AuthenticationError, ConfigurationError, RedeliverError
 from redeliver_pulsar import _binding
 from redeliver_pulsar._client import Connection
 from redeliver_pulsar._errors import translated
@@ -64,7 +64,7 @@ class RecentAcks:
             topic = self.topic if number < 0 else f"{without_partition(self.topic)}-partition-{number}"
             # With no queue it is sent nothing.
             configuration = _binding.consumer_configuration(plan.consumer_type, 0)
-            consumer = connection.subscribe(topic, plan.subscription, configuration)
+            consumer = connection.subscribe_patiently(topic, plan.subscription, configuration)
             try:
                 for each in ids:
                     consumer.acknowledge(each)
@@ -152,7 +152,8 @@ class AckRepeater:
             connection.silent = True
             for outage in outages:
                 while outage.acks and not self._closed.is_set():
-                    with translated(self._settings, "repeat acks"):
+                    # Only an outage is worth waiting out. If the role may not do this, the messages come again.
+                    with suppress(AuthenticationError, ConfigurationError), translated(self._settings, "repeat acks"):
                         outage.acks[-1].repeat(connection, outage.plan)
                     outage.acks.pop()
                 self._repeated_at = time.monotonic()
