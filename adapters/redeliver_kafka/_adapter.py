@@ -88,7 +88,7 @@ class KafkaAdapter(Adapter):
     def explain(self, route: Route) -> Mapping[str, str]:
         return self._topics.explain(route)
 
-    def exists(self, route: Route) -> bool:
+    def exists(self, route: Route) -> bool | None:
         return self._census.exists(route)
 
     def sources(self) -> Sequence[tuple[str, str | None]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Mapping
 
+from redeliver import AuthenticationError
 from redeliver.adapter import Delivery, Header, Route, Stats
 from redeliver_kafka import _names
 from redeliver_kafka._admin import Admin, Topic
@@ -21,8 +22,14 @@ class Census:
         self._dead: dict[tuple[str, str, str], tuple[object, int]] = {}
         """The latest count of each route's letters, with the state of the topics that it holds for."""
 
-    def exists(self, route: Route) -> bool:
-        return bool(self._admin.topics([_names.check_topic(route.source), _names.check_topic(route.dead_letter)]))
+    def exists(self, route: Route) -> bool | None:
+        names = [_names.check_topic(route.source), _names.check_topic(route.dead_letter)]
+        if self._admin.topics(names, or_denied=True):
+            return True
+        try:
+            return bool(self._admin.topics(names))
+        except AuthenticationError:  # Kafka hides whether a topic exists from a user who may not see it.
+            return None
 
     def sources(self) -> list[tuple[str, str | None]]:
         topics = self._admin.topic_names()
@@ -35,9 +42,12 @@ class Census:
     def stats(self, route: Route) -> Stats:
         """Kafka does not know which messages a worker holds, so those count as ready."""
         group, retry = _names.group_of(route), _names.retry_topic(route)
-        topics = self._admin.topics([route.source, retry], or_denied=True)
+        topics, dead = {}, None
+        with contextlib.suppress(AuthenticationError):
+            topics = self._admin.topics([route.source, retry])
+        with contextlib.suppress(AuthenticationError):
+            dead = self._count_letters(route)
         commits = self._admin.commits([group]).get(group)
-        dead = self._count_letters(route)
         if commits is None or route.source not in topics:
             return Stats(dead=dead)
         fresh = self._unfinished(topics[route.source], commits)

@@ -208,6 +208,8 @@ def _set_raw_parts(record: Record, outgoing: Outgoing, *, imported: bool) -> Non
     # A saved letter's headers have become text, so its raw ones win. In a publish, the caller's text does.
     shown = {name: _text(value) for name, value in pairs}
     headers = {**outgoing.headers, **shown} if imported else {**shown, **outgoing.headers}
+    if imported and headers.get(Header.KEY) != outgoing.key:  # The core has changed a key that no header can hold.
+        headers.pop(Header.KEY, None)
     record.headers = _merged(headers, [(name, value) for name, value in pairs])
 
 

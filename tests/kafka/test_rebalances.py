@@ -144,15 +144,15 @@ def test_a_stop_in_the_middle_of_a_rebalance_keeps_its_acks(start, broker_url, n
     calls = Calls()
     stopping = start("a", calls)
     calls.wait(1)
-    with contextlib.closing(KafkaAdapter(broker_url, **STEADY | {"client.id": "b"})) as adapter:
-        with contextlib.closing(adapter.consume(route, 1)) as absent:
-            until(lambda: absent.receive(1, 0.1) or "b" in native.owners(topic, f"{topic}.redeliver-retry").values())
-            start("c", Calls())  # The rebalance lasts until the member that is not being polled takes part.
-            until(lambda: native.owners(topic, topic) == {})
-            time.sleep(0.5)  # For the first member to hear of it.
-            calls.gate.set()
-            stop = threading.Thread(target=stopping.stop)
-            stop.start()
-            stop.join(0.5)
-            until(lambda: absent.keep_alive([]) or not stop.is_alive())
+    adapter = KafkaAdapter(broker_url, **STEADY | {"client.id": "b"})
+    with contextlib.closing(adapter), contextlib.closing(adapter.consume(route, 1)) as absent:
+        until(lambda: absent.receive(1, 0.1) or "b" in native.owners(topic, f"{topic}.redeliver-retry").values())
+        start("c", Calls())  # The rebalance lasts until the member that is not being polled takes part.
+        until(lambda: native.owners(topic, topic) == {})
+        time.sleep(0.5)  # For the first member to hear of it.
+        calls.gate.set()
+        stop = threading.Thread(target=stopping.stop)
+        stop.start()
+        stop.join(0.5)
+        until(lambda: absent.keep_alive([]) or not stop.is_alive())
     assert native.committed(topic, topic) == {0: 1}

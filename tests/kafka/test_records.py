@@ -91,8 +91,12 @@ def test_a_handler_sees_the_same_record_on_every_attempt(broker, native, topic):
         assert (message.body, message.key, message.id_is_stable) == (b"", "\0\0\0\0\x07\\xff\\xfe", True)
         assert dict(message.headers) == {"hop": "b", "__value_schema_id": b"\x01\xff\0", "null": None, "empty": ""}
         assert dict(message.properties) == {
-            "partition": 1, "offset": 0, "timestamp": stamp,
-            "raw_key": RECORDS[0]["key"], "raw_headers": HEADERS[:4], "tombstone": True,
+            "partition": 1,
+            "offset": 0,
+            "timestamp": stamp,
+            "raw_key": RECORDS[0]["key"],
+            "raw_headers": HEADERS[:4],
+            "tombstone": True,
         }
 
 

@@ -1,0 +1,142 @@
+"""A broker that wants TLS and a login, and has ACLs."""
+
+import contextlib
+import shlex
+import uuid
+
+import pytest
+from confluent_kafka.admin import AclBinding, AclOperation, AclPermissionType, ResourcePatternType, ResourceType
+
+import redeliver
+import testbed
+from redeliver import AuthenticationError, BrokerUnavailable, ConfigurationError, RedeliveryPolicy
+from redeliver.adapter import Route
+from redeliver_kafka import KafkaAdapter
+from tests.kafka.support import Calls, Native, bury
+from tests.waiting import until
+
+pytestmark = pytest.mark.broker("kafka")
+
+PASSWORD = "p@ss/w+rd"
+
+
+@pytest.fixture(scope="module")
+def secure():
+    with testbed.start("kafka", users={"root": PASSWORD, "app": "app-secret"}, tls=True) as server:
+        yield server
+
+
+@pytest.fixture
+def native(secure):
+    return Native(f"127.0.0.1:{secure.ports['admin']}")
+
+
+@pytest.fixture
+def app_url(secure):
+    return f"kafka://app:app-secret@127.0.0.1:{secure.ports['kafka']}"
+
+
+def administer(native, command):
+    """Do what one of the commands that `explain` prints says."""
+    tool, _, *words = shlex.split(command)
+    flags = {}
+    for flag, value in zip(words[::2], words[1::2], strict=True):
+        flags.setdefault(flag, []).append(value)
+    if tool == "kafka-topics.sh":
+        config = dict(pair.split("=") for pair in flags.get("--config", ()))
+        native.create(flags["--topic"][0], int(flags["--partitions"][0]), **config)
+        return
+    operations = {"Read": "READ", "Write": "WRITE", "Delete": "DELETE", "DescribeConfigs": "DESCRIBE_CONFIGS"}
+    (principal,), allow = flags["--allow-principal"], AclPermissionType.ALLOW
+    rules = [
+        AclBinding(kind, name, ResourcePatternType.LITERAL, principal, "*", AclOperation[operations[operation]], allow)
+        for flag, kind in (("--topic", ResourceType.TOPIC), ("--group", ResourceType.GROUP))
+        for name in flags.get(flag, ())
+        for operation in flags["--operation"]
+    ]
+    for future in native.admin.create_acls(rules).values():
+        future.result()
+
+
+def test_a_message_is_retried_over_tls_with_a_scram_login(secure, topic):
+    with redeliver.connect(secure.tls_url, ca_file=secure.ca_file) as broker:
+        broker.publish(topic, b"poison")
+        bury(broker, topic, 1, policy=RedeliveryPolicy(delays=[0]))
+        assert [letter.attempts for letter in broker.dead_letters(topic)] == [2]
+        assert PASSWORD not in repr(broker) + str(broker.explain(topic))
+
+
+def test_librdkafkas_own_names_for_the_login_work(secure, topic):
+    settings = {
+        "security.protocol": "SASL_SSL",
+        "ssl.ca.location": secure.ca_file,
+        "sasl.mechanisms": "SCRAM-SHA-512",
+        "sasl.username": "root",
+        "sasl.password": PASSWORD,
+    }
+    with redeliver.connect(f"kafka://127.0.0.1:{secure.ports['tls']}", **settings) as broker:
+        broker.publish(topic, b"body")
+        assert broker.stats(topic).ready == 1
+
+
+@pytest.mark.parametrize("settings", [{"password": "not-the-one"}, {"sasl.mechanism": "PLAIN"}])
+def test_a_wrong_login_is_refused_without_showing_the_password(secure, settings, capfd):
+    with pytest.raises(AuthenticationError, match="refused the login") as raised:
+        redeliver.connect(secure.url, **settings)
+    said = str(raised.value) + "".join(capfd.readouterr())
+    assert "not-the-one" not in said and PASSWORD not in said
+
+
+def test_a_certificate_is_checked(secure, tmp_path):
+    stranger = testbed.certificate(tmp_path)
+    for settings in ({}, {"ca_file": stranger.cert}):
+        with pytest.raises(ConfigurationError, match="ca_file"):
+            redeliver.connect(secure.tls_url, **settings)
+    redeliver.connect(secure.tls_url, tls_verify=False).close()
+
+
+@pytest.mark.parametrize("port", ["kafka", "tls"])
+def test_leaving_out_the_login_or_tls_gets_a_hint(secure, port):
+    with pytest.raises(BrokerUnavailable, match=r"kafka\+ssl:// or a login"):
+        redeliver.connect(f"kafka://127.0.0.1:{secure.ports[port]}", timeout=1.5)
+
+
+def test_a_worker_runs_on_topics_that_an_administrator_made_from_explain(app_url, native, topic):
+    arguments = {"subscription": f"billing {uuid.uuid4().hex}", "policy": RedeliveryPolicy(delays=[0, 0.1])}
+    route = Route(source=topic, dead_letter=f"{topic}-dlt", **arguments)
+    with redeliver.connect(app_url, partitions=1) as broker, contextlib.closing(KafkaAdapter(app_url)) as adapter:
+        with pytest.raises(AuthenticationError, match="redeliver explain"):
+            broker.declare(topic, **arguments)
+        assert (adapter.exists(route), adapter.stats(route)) == (None, redeliver.adapter.Stats())
+        asked = {name: text for name, text in broker.explain(topic, **arguments).items() if "optional" not in name}
+        for name in asked:
+            if name.startswith("to allow"):
+                administer(native, asked[name])
+        until(lambda: adapter.exists(route) is False)
+        with pytest.raises(AuthenticationError, match=f"may not create it.*--create --topic {topic} "):
+            broker.declare(topic, **arguments)
+        for name in asked:
+            if name.startswith("to create"):
+                administer(native, asked[name])
+
+        native.write(topic, b"poison-1", b"poison-2")
+        bury(broker, topic, 2, **arguments)
+        letters = broker.dead_letters(topic, **arguments)
+        assert (letters.purge(limit=1), letters.redrive()) == (1, 1)
+        assert (list(letters), broker.stats(topic, **arguments).dead, native.stored(f"{topic}-dlt")) == ([], 0, 2)
+        calls = Calls()
+        with broker.worker(topic, calls, **arguments):
+            assert (calls.wait(1)[0].body, calls[0].attempt) == (b"poison-2", 1)
+        with pytest.raises(AuthenticationError, match="may not write"):
+            broker.publish(topic, b"body")
+        problems = [each for each in adapter.check(route) if each.status != "ok" and each.check != "replication"]
+        assert [(each.status, "may not delete" in each.detail) for each in problems] == [("warning", True)] * 2
+
+
+def test_a_worker_that_may_not_use_its_group_ends_with_the_cause(app_url, native, topic):
+    with redeliver.connect(app_url) as broker:
+        for name, command in sorted(broker.explain(topic).items()):
+            if name.startswith("to ") and "group" not in name:
+                administer(native, command)
+        with pytest.raises(AuthenticationError, match=f"in the group '{topic}'"):
+            broker.worker(topic, print).run()
