@@ -54,11 +54,11 @@ class Decoder:
             raise ValueError(f"kombu has no serializer for {content_type!r}; register one")
         if not body:
             raise ValueError(f"an empty body is not {content_type}")
-        return serialization.loads(body, content_type, encoding, accept=self._accepted)
+        return serialization.loads(body, content_type, encoding, accept=self._accepted)  # type: ignore[no-untyped-call]
 
     def _decompress(self, body: bytes, method: str) -> bytes:
         try:
-            whole = compression.get_decoder(method)
+            whole = compression.get_decoder(method)  # type: ignore[no-untyped-call]
         except KeyError:
             raise ValueError(f"kombu can't undo the compression {method!r}; install or register it") from None
         stream = _stream_like(whole)

@@ -9,7 +9,7 @@ import threading
 import pytest
 
 import redeliver
-from tests.rabbitmq.support import ONCE, QUORUM, Recorder
+from tests.rabbitmq.support import ONCE, QUORUM, Recorder, admin_url, manage
 from tests.waiting import until
 
 pytestmark = pytest.mark.broker("rabbitmq")
@@ -77,6 +77,21 @@ def test_a_pass_says_that_it_is_incomplete_while_another_holds_letters(server, n
         assert first.truncated is None
         assert sorted(int(letter.message.body) for letter in second) == list(range(removed, count))
         assert second.truncated is None
+
+
+@pytest.mark.parametrize("arguments", [QUORUM, {}], ids=["quorum", "classic"])
+def test_a_pass_is_incomplete_while_another_client_holds_a_letter_from_a_get(server, stranger, name, arguments):
+    stranger.queue(f"{name}.dead", arguments)
+    with redeliver.connect(server.url, admin_url=None if arguments else admin_url(server)) as broker:
+        broker.publish_many(f"{name}.dead", bodies(3))
+        held = stranger.channel.basic_get(f"{name}.dead")
+        if not arguments:
+            until(lambda: manage(server, "GET", f"queues/%2F/{name}.dead").get("messages_unacknowledged"), pause=0.2)
+        letters = broker.dead_letters(name)
+        assert (len(list(letters)), bool(letters.truncated)) == (2, True)
+        stranger.channel.basic_reject(held.delivery_tag, requeue=True)
+        until(lambda: stranger.depth(f"{name}.dead") == 3)
+        assert (len(list(letters)), letters.truncated) == (3, None)
 
 
 def test_a_pass_waits_for_the_one_before_it(broker, name, monkeypatch):

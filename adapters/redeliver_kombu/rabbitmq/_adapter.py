@@ -94,7 +94,8 @@ class RabbitMQAdapter(Adapter):
             )
             return self._publishers.send([(Address("", queue), *copy) for copy in copies])
 
-        return RabbitMQBrowser(self._links.open(f"reader of {queue}"), route, source_queue, found, requeue)
+        link = self._links.open(f"reader of {queue}")
+        return RabbitMQBrowser(link, route, source_queue, found, requeue, self._inspector.hides_messages)
 
     def explain(self, route: Route) -> Mapping[str, str]:
         return self._inspector.explain(route)

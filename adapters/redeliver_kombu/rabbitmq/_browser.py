@@ -21,7 +21,7 @@ from redeliver_kombu.rabbitmq._consumer import MOST_PREFETCH
 from redeliver_kombu.rabbitmq._effective import Queue
 from redeliver_kombu.rabbitmq._link import Link
 from redeliver_kombu.rabbitmq._messages import EXCHANGE, ROUTING_KEY, Receipt, read_delivery
-from redeliver_kombu.rabbitmq._names import DEFAULT_DELIVERY_LIMIT, SAFE_DELIVERY_LIMIT
+from redeliver_kombu.rabbitmq._names import Version
 
 _QUIET = 0.5
 _MOST_PER_CHANNEL = 1000
@@ -68,13 +68,15 @@ class RabbitMQBrowser(Browser):
         source_queue: str,
         queue: Queue | None,
         requeue: Callable[[Sequence[Delivery]], Sequence[Exception | None]],
+        hides_messages: Callable[[str, int], bool],
     ) -> None:
         self._link = link
         self._route = route
         self._queue = route.dead_letter
         self._source_queue = source_queue
         self._requeue = requeue
-        self._worn_at = _looks_allowed(queue)
+        self._hides_messages = hides_messages
+        self._worn_at = _looks_allowed(queue, link.version)
         self._needs_marker = not (queue and queue.is_quorum)
         self._marker: _Marker | None = None
         self._worn: dict[int, Delivery] = {}
@@ -135,11 +137,11 @@ class RabbitMQBrowser(Browser):
     def _count(self, link: Link) -> int:
         """How many letters the pass should find."""
         deadline = time.monotonic() + _RIVAL_PATIENCE
-        while (found := link.channel.queue_declare(self._queue, passive=True)).consumer_count:
+        while self._has_rival(found := link.channel.queue_declare(self._queue, passive=True)):
             if time.monotonic() > deadline:
                 self.truncated = f"another reader of {self._queue!r} may hold some of its letters; {_LOOK_AGAIN}"
                 break
-            link.poll(0.05)
+            link.poll(0.1)
             link.renew()
         if found.message_count:
             return int(found.message_count)
@@ -148,6 +150,12 @@ class RabbitMQBrowser(Browser):
         while not link.inbox and not link.found_empty:
             link.wait()
         return 1 + int.from_bytes(link.inbox[0][0][-4:]) if link.inbox else 0
+
+    def _has_rival(self, found: Any) -> bool:
+        # A classic queue does not count a client that holds letters from a get.
+        return bool(
+            found.consumer_count or (self._needs_marker and self._hides_messages(self._queue, found.message_count))
+        )
 
     def _take_first(self, link: Link) -> list[Delivery]:
         """Give the marker a letter."""
@@ -270,11 +278,11 @@ class RabbitMQBrowser(Browser):
         return attrs.evolve(letter, headers=letter.headers | account, key=key if key and foreign else None)
 
 
-def _looks_allowed(queue: Queue | None) -> int | None:
+def _looks_allowed(queue: Queue | None, version: Version) -> int | None:
     """How many looks a letter may have had before it must be renewed. None if looking is harmless."""
     if queue is None:
         return 2
-    limit = DEFAULT_DELIVERY_LIMIT if (given := queue.limit("delivery-limit")) is None else given
-    if not queue.is_quorum or not 0 <= limit < SAFE_DELIVERY_LIMIT:
-        return None
+    if (limit := queue.delivery_limit(version)) is None:
+        # A queue with no limit among its arguments is somebody else's, and so may well have a policy.
+        return 2 if queue.is_quorum and queue.limit("delivery-limit") is None else None
     return min(max(limit - 1, 0), 2)  # Far below the default, because a policy may set a limit that AMQP doesn't show.

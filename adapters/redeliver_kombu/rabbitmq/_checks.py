@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from redeliver.adapter import Finding
 from redeliver_kombu.rabbitmq._effective import Queue
-from redeliver_kombu.rabbitmq._names import DEFAULT_DELIVERY_LIMIT, SAFE_DELIVERY_LIMIT, Version
+from redeliver_kombu.rabbitmq._names import Version
 from redeliver_kombu.rabbitmq._settings import Settings
 
 _OLDEST = (3, 13)
@@ -41,7 +41,9 @@ def check_queues(
     if delays:
         yield from _or_ok("delay queues", "they keep a retry until its source takes it", _delays(delays))
     if dead:
-        yield from _or_ok("dead-letter queue", f"{dead.name} has no limit that drops letters", _dead_letters(dead))
+        yield from _or_ok(
+            "dead-letter queue", f"{dead.name} has no limit that drops letters", _dead_letters(dead, version)
+        )
     counted = [(queue.replicas, queue.name) for queue in (source, *delays, dead) if queue and queue.replicas]
     if counted and (fewest := min(counted))[0] < _LEAST_REPLICAS:
         detail = f"{fewest[1]} is stored on {fewest[0]} of the {_LEAST_REPLICAS} nodes that it needs to outlast one"
@@ -61,7 +63,7 @@ def _source(queue: Queue, version: Version) -> Iterator[Finding]:
     if queue.has_dead_letter_exchange:
         return
     causes = _length_limits(queue) + ["message-ttl"] * (queue.limit("message-ttl") is not None)
-    if _has_low_delivery_limit(queue, DEFAULT_DELIVERY_LIMIT if version >= (4,) else None):
+    if queue.delivery_limit(version) is not None:
         causes.append("delivery-limit")
     if causes:
         detail = f"{queue.name} drops messages because of {' and '.join(causes)}"
@@ -82,7 +84,7 @@ def _delays(queues: Sequence[Queue]) -> Iterator[Finding]:
         yield Finding("delay queues", "warning", detail, cure)
 
 
-def _dead_letters(queue: Queue) -> Iterator[Finding]:
+def _dead_letters(queue: Queue, version: Version) -> Iterator[Finding]:
     check = "dead-letter queue"
     for name in _length_limits(queue):
         detail = f"{queue.name} has {name} with overflow=drop-head, so new letters push out the oldest"
@@ -93,18 +95,13 @@ def _dead_letters(queue: Queue) -> Iterator[Finding]:
     if (ttl := queue.limit("message-ttl")) is not None:
         detail = f"message-ttl takes letters out of {queue.name} after {ttl / 1000:g} s"
         yield Finding(check, "warning", detail, _remove("message-ttl", queue))
-    if "delivery-limit" in queue.policy and _has_low_delivery_limit(queue, None):
+    if "delivery-limit" in queue.policy and queue.delivery_limit(version) is not None:
         detail = f"{queue.name} has a delivery-limit, so looking at letters without admin_url can drop them"
         yield Finding(check, "warning", detail, _remove("delivery-limit", queue))
 
 
 def _length_limits(queue: Queue) -> list[str]:
     return [name for name in ("max-length", "max-length-bytes") if queue.drops_oldest and queue.limit(name) is not None]
-
-
-def _has_low_delivery_limit(queue: Queue, default: int | None) -> bool:
-    limit = default if (given := queue.limit("delivery-limit")) is None else given
-    return queue.is_quorum and limit is not None and 0 <= limit < SAFE_DELIVERY_LIMIT
 
 
 def _remove(name: str, queue: Queue) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import amqp
-import kombu
+from kombu.connection import Connection
 from kombu.transport import pyamqp
 
 from redeliver_kombu.rabbitmq._settings import Node, Settings
@@ -31,7 +31,7 @@ class _Connection(amqp.Connection):  # type: ignore[misc]
         self._drain(self)
 
 
-class _KombuTransport(pyamqp.Transport):  # type: ignore[misc]
+class _KombuTransport(pyamqp.Transport):
     Connection = _Connection
 
 
@@ -39,7 +39,7 @@ def log_in(settings: Settings, node: Node, role: str, transport: Transport, drai
     """An open py-amqp connection. Whenever it waits for an answer it calls `drain`, which must call `dispatch`."""
     options = {**settings.transport_options, "own_transport": transport, "drain": drain}
     options["client_properties"] = {"connection_name": f"redeliver {role}", **options.get("client_properties", {})}
-    description = kombu.Connection(
+    description = Connection(  # type: ignore[no-untyped-call]
         hostname=node.host,
         port=node.port,
         userid=node.user,

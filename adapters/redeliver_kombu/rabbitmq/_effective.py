@@ -7,6 +7,11 @@ from typing import Any
 
 import attrs
 
+from redeliver_kombu.rabbitmq._names import Version
+
+DEFAULT_DELIVERY_LIMIT = 20
+_HARMLESS_DELIVERY_LIMIT = 1_000_000
+
 
 @attrs.frozen
 class Queue:
@@ -34,7 +39,18 @@ class Queue:
     def has_dead_letter_exchange(self) -> bool:
         return "x-dead-letter-exchange" in self.arguments or "dead-letter-exchange" in self.policy
 
+    def delivery_limit(self, version: Version) -> int | None:
+        """How often a message may come back before it is dropped. None if there is no limit that it could reach."""
+        limit = self.limit("delivery-limit")
+        if not self.is_quorum:
+            return None
+        if limit is None:
+            return DEFAULT_DELIVERY_LIMIT if version >= (4,) else None
+        if limit < 0:  # Before RabbitMQ 4 this is a limit like any other, which the first return passes.
+            return None if version >= (4,) else 0
+        return limit if limit < _HARMLESS_DELIVERY_LIMIT else None
+
     def limit(self, name: str) -> int | None:
-        """The lower of the argument and the policy. A negative number means no limit, and any other beats it."""
+        """The lower of the argument and the policy. A negative number counts only if the other is not set."""
         given = [each for each in (self.arguments.get(f"x-{name}"), self.policy.get(name)) if isinstance(each, int)]
         return min([each for each in given if each >= 0] or given, default=None)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import logging
 from collections.abc import Iterator, Mapping
 
@@ -11,13 +13,15 @@ from redeliver import RedeliverError
 from redeliver.adapter import Finding, Route, Stats
 from redeliver_kombu.rabbitmq import _checks, _names
 from redeliver_kombu.rabbitmq._admin import Admin
-from redeliver_kombu.rabbitmq._effective import Queue
+from redeliver_kombu.rabbitmq._effective import DEFAULT_DELIVERY_LIMIT, Queue
 from redeliver_kombu.rabbitmq._management import Management
 from redeliver_kombu.rabbitmq._names import Arguments, Target
 from redeliver_kombu.rabbitmq._settings import Settings
 from redeliver_kombu.rabbitmq._topology import Topology
 
 log = logging.getLogger("redeliver.rabbitmq")
+
+_STATISTICS_LAG = 15.0
 
 
 class Inspector:
@@ -46,7 +50,7 @@ class Inspector:
             if queue != route.source:
                 delays |= self._management.delay_queues(Target(route.source, is_exchange=True))
             waiting = sum(self._admin.depth(name)[0] + overdue for name, overdue in delays.items())
-            in_flight = self._management.unacked(queue) if self._admin.has_queue(queue) else 0
+            in_flight = self._management.counts(queue).in_flight if self._admin.has_queue(queue) else 0
         except RedeliverError as error:
             log.warning("some counts of %s are unknown: %s", route.source, error)
             return stats
@@ -57,9 +61,10 @@ class Inspector:
         yield from _checks.check_connection(self._settings, version)
         unseen = "admin_url is not set"
         if management := self._management:
+            look_up = functools.partial(management.queue, patience=_STATISTICS_LAG)
             try:
-                delays = list(filter(None, map(management.queue, management.delay_queues(Target(queue)))))
-                source, dead = management.queue(queue), management.queue(route.dead_letter)
+                delays = list(filter(None, map(look_up, management.delay_queues(Target(queue)))))
+                source, dead = look_up(queue), look_up(route.dead_letter)
             except RedeliverError as error:
                 unseen = str(error)
             else:
@@ -80,11 +85,21 @@ class Inspector:
         """The settings of a dead-letter queue that exists, or None if the broker won't tell."""
         if self._management:
             try:
-                if queue := self._management.queue(name):
-                    return queue
+                return self._management.queue(name)
             except RedeliverError as error:
                 log.warning("the policy of %s can't be seen: %s", name, error)
-        return self._as_declared(name, self._topology.dead_letter_arguments)
+        queue = self._as_declared(name, self._topology.dead_letter_arguments)
+        if queue and self._management:  # Assume that it has a limit, as the user has asked for policies to count.
+            return attrs.evolve(queue, policy={"delivery-limit": DEFAULT_DELIVERY_LIMIT})
+        return queue
+
+    def hides_messages(self, name: str, ready: int) -> bool:
+        """Whether the statistics show held messages that have not come back since, given how many are ready now."""
+        if self._management:
+            with contextlib.suppress(RedeliverError):
+                counts = self._management.counts(name)
+                return bool(counts.in_flight and (counts.ready or 0) + counts.in_flight > ready)
+        return False
 
     def explain(self, route: Route) -> Mapping[str, str]:
         queue = self._topology.queue_name(route)

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import time
 from collections.abc import Iterator
 from typing import Any
 
-from redeliver import ConfigurationError
-from redeliver.adapter import AdminAPI
+from redeliver import BrokerUnavailable, ConfigurationError
+from redeliver.adapter import AdminAPI, Stats
 from redeliver_kombu.rabbitmq import _names
 from redeliver_kombu.rabbitmq._effective import Queue
 from redeliver_kombu.rabbitmq._names import Target
 
 _PAGE = "api/queues/{}?name={}&page={}&page_size=500&columns={}"
-_COLUMNS = "name,arguments,exclusive,type,messages,messages_dlx"
+_COLUMNS = "name,arguments,exclusive,type,messages_dlx"
+_POLICY = "effective_policy_definition"
 
 
 class Management:
@@ -22,26 +24,33 @@ class Management:
         self._api = api
         self._virtual_host = virtual_host
 
-    def queue(self, name: str) -> Queue | None:
-        # Without statistics the answer is current. With them it can be seconds old.
+    def queue(self, name: str, *, patience: float = 0.0) -> Queue | None:
+        """None if it does not exist. Raises if its policy does not show within `patience` seconds."""
+        deadline = time.monotonic() + patience
         with _expecting_rabbitmq():
+            # This answer is current. But older brokers give a policy only with the statistics, which a new queue lacks.
             found = self._api.get("api/queues/{}/{}?disable_stats=true", self._virtual_host, name)
+            while found is not None and _POLICY not in found:
+                found = self._api.get("api/queues/{}/{}", self._virtual_host, name)
+                if found is not None and _POLICY not in found:
+                    if time.monotonic() >= deadline:
+                        raise BrokerUnavailable(f"RabbitMQ has no statistics of the queue {name!r} yet")
+                    time.sleep(0.5)
             if found is None:
                 return None
             return Queue(
                 name,
                 {**found["arguments"], "x-queue-type": found["type"]},
-                found.get("effective_policy_definition") or {},
+                found[_POLICY] or {},
                 tuple(filter(None, (found.get("policy"), found.get("operator_policy")))),
                 len(found.get("members") or ["its own node"]),
             )
 
-    def unacked(self, name: str) -> int | None:
+    def counts(self, name: str) -> Stats:
         """As of the broker's latest statistics. A new queue has none yet."""
         with _expecting_rabbitmq():
             found = self._api.get("api/queues/{}/{}", self._virtual_host, name) or {}
-            count: int | None = found.get("messages_unacknowledged")
-            return count
+            return Stats(ready=found.get("messages_ready"), in_flight=found.get("messages_unacknowledged"))
 
     def delay_queues(self, target: Target) -> dict[str, int]:
         """The target's delay queues, each with the number of due messages that it has not been able to deliver."""

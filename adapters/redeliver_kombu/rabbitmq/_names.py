@@ -16,8 +16,6 @@ LONGEST_DELAY = 30 * 86_400
 NO_DELIVERY_LIMIT = 2**31 - 1
 """A quorum queue drops a message after 20 deliveries by default. With -1 it would requeue out of order."""
 
-DEFAULT_DELIVERY_LIMIT = 20
-SAFE_DELIVERY_LIMIT = 1_000_000
 NO_SUBSCRIPTION = "redeliver"
 """Names the queue of an exchange that is consumed with no subscription."""
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import attrs
-import kombu
+from kombu.connection import Connection
 
 from redeliver import BrokerUnavailable, ConfigurationError
 from redeliver.adapter import TLS, Address, AdminAPI
@@ -137,7 +137,7 @@ def _read_nodes(address: Address, default_port: int) -> list[Node]:
 
 def _in_failover_order(nodes: list[Node], given: Any) -> tuple[Node, ...]:
     """A strategy of kombu's is an endless iterator, which may repeat a node before it has named them all."""
-    strategies = kombu.Connection.failover_strategies
+    strategies = Connection.failover_strategies
     strategy = given if callable(given) else strategies.get(str(given or "round-robin"))
     if strategy is None:
         raise ConfigurationError(f"failover_strategy must be a function, or one of {', '.join(sorted(strategies))}")
