@@ -59,12 +59,12 @@ class SQLiteConsumer(Consumer):
                 self._sweep()
                 # Looking takes no write lock, so idle consumers don't hold up the others.
                 with self._database.reading() as connection:
-                    now = self._database.clock.now(connection)
                     next_due, fresh = connection.execute(
                         "SELECT (SELECT min(due) FROM entries WHERE queue = :queue AND consumer = 0 AND due > 0),"
                         " EXISTS (SELECT 1 FROM entries WHERE queue = :queue AND consumer = 0 AND due = 0)",
                         {"queue": self._queue},
                     ).fetchone()
+                    now = 0.0 if next_due is None else self._database.clock.now(connection)
                     ready = fresh or (next_due is not None and next_due <= now)
                     if ready and self._ordered:
                         ready = self._choose(connection, 1)

@@ -163,6 +163,26 @@ def test_a_lost_reply_is_unknown_and_the_command_is_not_repeated(server, route, 
     assert bodies(letters(adapter, route)) == [b"first", b"second"]
 
 
+def test_redis_pys_own_client_repeats_a_write_whose_reply_was_lost(server, route, raw, monkeypatch):
+    """Why the adapter talks to connections, and not to `redis.Redis`."""
+    if redis.VERSION[0] < 6:
+        pytest.skip("redis-py repeats commands by default from version 6")
+    read, lost = redis.Connection.read_response, []
+
+    def lose_one_reply(connection, *args, **kwargs):
+        reply = read(connection, *args, **kwargs)
+        if not lost:
+            lost.append(reply)
+            raise redis.ConnectionError
+        return reply
+
+    with redis.Redis("127.0.0.1", server.ports["redis"]) as client:
+        client.ping()
+        monkeypatch.setattr(redis.Connection, "read_response", lose_one_reply)
+        client.lpush(route.source, b"x")
+    assert raw.llen(route.source) == 2
+
+
 def test_tls_a_required_password_and_a_server_that_is_full_or_refuses_writes(caplog):
     route = new_route()
     with (

@@ -65,6 +65,15 @@ def test_a_kombu_requeue_of_a_copy_does_not_reach_sibling_queues(adapter, consum
     assert [raw.llen(queue.name) for queue in queues] == [1, 1]
 
 
+def test_kombus_own_consumer_loses_what_it_has_popped(broker_url, route, raw):
+    """Why the adapter claims with a script: kombu pops first and records later, and an error or crash comes between."""
+    raw.lpush(route.source, b"not an envelope")
+    with kombu.Connection(broker_url) as connection, pytest.raises(ValueError, match="Expecting value"):
+        connection.default_channel.basic_get(route.source)
+    assert not raw.exists(route.source)
+    assert not any(b"not an envelope" in value for value in raw.hvals("unacked"))
+
+
 def test_a_pickle_stays_bytes(produce, consume, route):
     produce({"a": 1}, serializer="pickle")
     [delivery] = take(consume(route), 1)

@@ -42,7 +42,7 @@ def translate(error: Exception, where: str, scrub: Callable[[str], str], *, sent
         if "CERTIFICATE_VERIFY_FAILED" in text:
             cure = "; name the certificate's authority in ca_file (or ssl_ca_certs), and use a host name that it lists"
         return (NoReply if sent else WrongNode)(f"can't reach {where}: {text}{cure}")
-    if isinstance(error, exceptions.AskError):  # MOVED is one too.
+    if isinstance(error, exceptions.AskError) or text.startswith(("ASK ", "MOVED ")):
         return WrongNode(f"{where} no longer has this queue's slot ({text})")
     if isinstance(error, exceptions.OutOfMemoryError):
         return BrokerUnavailable(f"{where} is full ({text}); drain its queues or raise maxmemory")

@@ -17,6 +17,8 @@ from redeliver_kombu.redis._scripts import Script
 from redeliver_kombu.redis._settings import Settings
 
 _Result = TypeVar("_Result")
+# Celery 5.5 installs redis-py 5.2, whose pool wants a command's name. Later ones warn of it.
+_POOL_ARGUMENTS = ("PING",) if redis.VERSION[:2] < (5, 3) else ()
 
 
 class Node:
@@ -40,7 +42,7 @@ class Node:
     def use(self, action: Callable[[Link], _Result]) -> _Result:
         """Lend `action` a connection from the pool."""
         try:
-            connection = self._pool.get_connection()
+            connection = self._pool.get_connection(*_POOL_ARGUMENTS)
         except FAILURES as error:
             raise self.translate(error) from None
         try:
