@@ -13,11 +13,11 @@ from typing import Protocol
 import attrs
 
 from redeliver import _fields, _letter_copies, _wire
+from redeliver._callables import check_callable
 from redeliver._clock import Clock
 from redeliver._durations import show
 from redeliver._errors import AuthenticationError, ConfigurationError, MessageTooLarge, RedeliverError
 from redeliver._letter_file import FilePath, LetterWriter, Saved, read_letters
-from redeliver._listener import check_callable
 from redeliver._policy import DEFAULT_SUBSCRIPTION, RedeliveryPolicy
 from redeliver._records import DeadLetter, Message
 from redeliver.adapter import Adapter, Browser, Delivery, Header, Outgoing, Route
@@ -213,8 +213,12 @@ class DeadLetters:
     def _has_readers(self, route: Route) -> bool:
         """A topic with no subscription drops what it gets. One that has some must not be given an idle one."""
         adapter = self._adapter
-        name = adapter.canonical_name(route.source)
-        return any(adapter.canonical_name(source) == name for source, _ in adapter.sources() or ())
+        name, listed = adapter.canonical_name(route.source), None
+        with contextlib.suppress(AuthenticationError):
+            listed = adapter.sources()
+        if listed is None:
+            return bool(DeadLetters(self._broker, route).exists())
+        return any(adapter.canonical_name(source) == name for source, _ in listed)
 
     def _save(self, request: _Request, path: FilePath, *, remove: bool) -> int:
         unreadable: list[str] = []

@@ -51,7 +51,7 @@ class Actions:
         job = self._proposal(cast(Kind, kind), scan, selection, query)
         if kind == "download":
             self._jobs.start(job, _who(request), foreign=True)
-        elif kind == "redrive" and serials and (len(job.own), len(job.foreign)) == (1, 0):
+        elif kind == "redrive" and serials and _is_harmless(job):
             self._jobs.start(job, _who(request))
         return redirect(request, f"/actions/{job.id}")
 
@@ -122,6 +122,11 @@ class Actions:
 
 def _form(request: Request) -> QueryParams:
     return cast(QueryParams, request.scope["redeliver.form"])
+
+
+def _is_harmless(job: Job) -> bool:
+    """One letter needs no rate, so it needs no question either, unless there is something to warn of."""
+    return (len(job.own), len(job.foreign)) == (1, 0) and all(cause["reason"] != "crashed" for cause in job.causes)
 
 
 def _rate(text: str) -> float | None:

@@ -80,7 +80,10 @@ class Schedule:
 
 def schedules(policy: RedeliveryPolicy) -> list[Schedule]:
     found = []
-    for errors, applied in [((), policy), *((rule.on, policy.for_rule(rule)) for rule in policy.rules)]:
+    for errors, applied in [
+        ((), attrs.evolve(policy, rules=())),
+        *((rule.on, policy.for_rule(rule)) for rule in policy.rules),
+    ]:
         waits = list(itertools.islice(applied.schedule(), _SHOWN_WAITS + 1))
         found.append(Schedule(errors, applied, waits[:_SHOWN_WAITS], len(waits) > _SHOWN_WAITS))
     return found

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import time
 from typing import Any
 
 import attrs
@@ -35,7 +36,7 @@ class Pages:
 
     def overview(self, request: Request) -> Response:
         sources, listing = self._sources.all()
-        answers = [listing] * len(sources) if listing.down else self._sources.stats(sources)
+        answers: list[Answer[Stats]] = [listing] * len(sources) if listing.down else self._sources.stats(sources)
         return self._renderer.page(
             request,
             "overview.html",
@@ -44,6 +45,7 @@ class Pages:
             listing=listing,
             down=next((answer.error for answer in (listing, *answers) if answer.down), None),
             pending=any(answer.pending for answer in (listing, *answers)),
+            uncounted=any(answer.value and None in attrs.astuple(answer.value) for answer in answers),
             active=[job for job in self._jobs.started() if job.active],
         )
 
@@ -132,7 +134,7 @@ class Pages:
             return self._renderer.page(request, "confirm.html", job=job, source=job.source)
         with contextlib.suppress(HTTPException):
             then = self._jobs.find(request.query_params.get("then", ""))
-        (stats,) = self._sources.stats([job.source])
+        (stats,) = self._sources.stats([job.source], fresh=time.time() - (job.ended_at or 0) < 2)
         return self._renderer.page(
             request, "job.html", job=job, state=job.state, source=job.source, stats=stats, then=then
         )

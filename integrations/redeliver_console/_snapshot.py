@@ -99,7 +99,7 @@ class Snapshot:
         sql = (
             "SELECT serial, failed_at FROM details JOIN letters USING (serial) WHERE id = ? ORDER BY 2 DESC LIMIT 1000"
         )
-        return self.rows(sql, [_storable(id)])
+        return list(self.rows(sql, [_storable(id)]))
 
     def rows(self, sql: str, values: Sequence[object], *, search: str = "", into: Any = None) -> Any:
         """`search` fills the table `hits` first. With `into`, only the first column is kept, in that array."""

@@ -21,6 +21,8 @@ _PATIENCE = 0.7
 _SHARED_FOR = 1.5
 """Seconds for which all tabs share one answer."""
 
+_MOST_A_SECOND = 10
+_PROBE_EVERY = 10.0
 _OVERDUE = 10.0
 _MOST_KEPT = 5000
 
@@ -145,7 +147,9 @@ class Sources:
 
     def stats(self, sources: Sequence[Source], *, fresh: bool = False) -> list[Answer[Stats]]:
         questions = [self._stats(source) for source in sources]
-        concurrent.futures.wait([question.refresh(0 if fresh else _SHARED_FOR) for question in questions], _PATIENCE)
+        max_age = 0 if fresh else max(_SHARED_FOR, len(questions) / _MOST_A_SECOND)
+        asked = [each.refresh(_PROBE_EVERY if each.answer.value == Stats() else max_age) for each in questions]
+        concurrent.futures.wait(asked, _PATIENCE)
         return [question.answer for question in questions]
 
     def letters(self, source: Source) -> DeadLetters:
@@ -155,7 +159,14 @@ class Sources:
         self._pool.shutdown(wait=False, cancel_futures=True)
 
     def _question_for(self, source: Source) -> _Question[Stats]:
-        return _Question(self._pool, lambda: self._broker.stats(source.name, **source.keywords))
+        def count() -> Stats:
+            stats = self._broker.stats(source.name, **source.keywords)
+            # An adapter that can't count asks the broker nothing, so it would never notice that it is down.
+            if stats == Stats() and self.letters(source).exists() is False:
+                raise ConfigurationError("The broker does not have this source.")
+            return stats
+
+        return _Question(self._pool, count)
 
     def _read(self, entry: str | tuple[str, str | None] | Described) -> Source:
         policy, options = self._defaults

@@ -136,6 +136,14 @@ def is_unknown(broker: redeliver.Broker, source: Source) -> bool:
     return broker.dead_letters(source.source, **source.keywords).exists() is False
 
 
+def check_subscription(broker: redeliver.Broker, source: Source) -> None:
+    """A forgotten --subscription would make one that nobody reads, and that keeps a copy of every message."""
+    if source.subscription is None and broker.capabilities.subscriptions:
+        others = [subscription for name, subscription in _listed(broker) if name == source.source]
+        if others and None not in others and is_unknown(broker, source):
+            raise redeliver.ConfigurationError(explain_unknown(broker, source))
+
+
 def explain_unknown(broker: redeliver.Broker, source: Source) -> str:
     known = _listed(broker)
     if others := [subscription for name, subscription in known if name == source.source]:

@@ -20,7 +20,7 @@ from redeliver._cli._editing import edited_body, read_body
 from redeliver._cli._letters import is_foreign, print_letter, print_rows
 from redeliver._cli._output import counted, print_json, progress, say, streamed_json, warn, write
 from redeliver._cli._selection import Selection, SourceArgument, with_selection
-from redeliver._cli._sources import AppOption, Scope
+from redeliver._cli._sources import AppOption, Scope, check_subscription
 from redeliver._cli._summary import Summary
 from redeliver._cli._text import conceal, explain_error, plain
 from redeliver._letter_file import check_is_new
@@ -192,6 +192,8 @@ def import_(
     chosen = Scope.read(url, app, subscription, policy, policy_name, option).one(source)
     done: list[int] = []
     with redeliver.connect(url) as connection, progress("Importing", None) as advance:
+        if app is None:
+            check_subscription(connection, chosen)
         if not connection.capabilities.durable:
             warn(f"{connection.url} ends with this command, so keep the file")
 

@@ -28,7 +28,7 @@ def ok(*arguments, cwd):
 def test_the_demo_runs_and_a_missing_extra_gives_its_cure(origin, tmp_path):
     # A copy of the work tree, so that changes are tested before they are committed.
     clone = tmp_path / "clone"
-    for folder in ("redeliver", "adapters", "contracts"):
+    for folder in ("redeliver", "adapters", "contracts", "integrations"):
         shutil.copytree(ROOT / folder, clone / folder, ignore=shutil.ignore_patterns("__pycache__"))
     for file in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / file, clone)
@@ -48,6 +48,9 @@ def test_the_demo_runs_and_a_missing_extra_gives_its_cure(origin, tmp_path):
     command = tmp_path / "venv/bin/redeliver"
     url = "memory://" if origin == "wheel" else "sqlite:///queue.db"
     assert "the card has expired; dead-lettered" in ok(command, "demo", "--broker", url, cwd=tmp_path)
+    assert "install redeliver-mq[console]" in call(command, "console", "--demo", cwd=tmp_path).stderr
+    for file in ("templates/base.html", "static/console.js"):
+        assert list(tmp_path.glob(f"venv/lib/*/site-packages/redeliver_console/{file}"))
     extras = {"pulsar": "pulsar", "stomp": "activemq", "amqp": "kombu", "redis": "redis", "sqs": "sqs"}
     for scheme, extra in extras.items() if origin == "wheel" else ():
         result = call(command, "demo", "--broker", f"{scheme}://127.0.0.1:{testbed.free_port()}", cwd=tmp_path)

@@ -64,6 +64,16 @@ def test_a_listing_can_be_imported_too(cli):
     assert cli.dead_ids("refunds") == ["a", "b"]
 
 
+def test_an_import_does_not_make_a_subscription_by_mistake(cli):
+    cli.restore([{"id": "a"}], subscription="billing")
+    assert "pass --subscription billing" in cli.mistake("dlq", "import", "orders", "made-up.json")
+
+
+def test_looking_at_a_mistyped_file_does_not_make_it(cli):
+    assert "does not exist" in cli.mistake("dlq", "list", "orders")
+    assert list(cli.directory.iterdir()) == []
+
+
 @pytest.mark.parametrize(
     ("file", "says"), [("made-up.json", "exists"), ("/dev/null", "not a plain file"), ("no/such.json", "can't write")]
 )

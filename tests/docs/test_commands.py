@@ -75,8 +75,8 @@ def test_shell_blocks_use_real_commands_and_flags(page):
 
 
 def test_the_reference_has_every_command_and_flag():
-    reference = (ROOT / "docs/operations.md").read_text()
     for command, flags in FLAGS.items():
+        reference = (ROOT / "docs" / ("running.md" if command == "run" else "operations.md")).read_text()
         assert f"redeliver {command}" in reference
         if command != "export":  # It has a page of its own.
             assert [flag for flag in flags if not re.search(rf"`{flag}(?![\w-])", reference)] == [], command
