@@ -70,8 +70,10 @@ class Admin:
             AdminClient, error_cb=lambda error: troubles.append((time.monotonic(), error))
         )
         drop_after_fork(self, ports=settings.ports)
+        self._connected = False
         try:
             self.nodes()
+            self._connected = True
         except RedeliverError:
             self.close()
             raise
@@ -222,7 +224,8 @@ class Admin:
         deadline = time.monotonic() + timeout
         while True:
             with _errors.translated(doing, self._settings):
-                client.poll(0)
+                if self._connected:  # Otherwise the client may have told of a trouble already, and does so only once.
+                    client.poll(0)
                 since = time.monotonic()
                 futures = ask(client, timeout)
                 self._wait(client, futures, since, deadline)

@@ -94,7 +94,7 @@ def _retention(name: str, config: _Config, contents: str) -> Finding:
 
 def _marks_retention(name: str, config: _Config) -> Finding:
     if "delete" in config.get("cleanup.policy", "") and _limits(config):
-        detail = f"the retention of {name} brings back letters that were redriven or purged"
+        detail = f"{name} has a retention, which brings back letters that were redriven or purged"
         return Finding("retention", "failed", detail, alter_command(name, "cleanup.policy=compact"))
     return Finding("retention", "ok", f"{name} remembers which letters were removed")
 

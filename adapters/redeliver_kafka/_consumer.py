@@ -58,7 +58,7 @@ class KafkaConsumer(Consumer):
             if taken or left <= 0:
                 return taken
             due = min((partition.next_due() for partition in self._member.serving), default=math.inf)
-            wait = max(min(left, due - time.time(), _POLL_EVERY if self._hopping else _LONGEST_WAIT), 0.001)
+            wait = max(min(left, due - time.monotonic(), _POLL_EVERY if self._hopping else _LONGEST_WAIT), 0.001)
 
     def ack(self, deliveries: Sequence[Delivery]) -> None:
         for delivery in deliveries:
@@ -108,7 +108,7 @@ class KafkaConsumer(Consumer):
         fresh = [partition for partition in loaded if partition.topic != self._retry_topic]
         taken: list[Delivery] = []
         hops: list[_Hop] = []
-        now = time.time()
+        now = time.monotonic()
         for partitions in (retries, fresh) if self._turn % 2 else (fresh, retries):
             first = self._turn // 2 % (len(partitions) or 1)
             for partition in partitions[first:] + partitions[:first]:
@@ -117,7 +117,7 @@ class KafkaConsumer(Consumer):
         for hop in hops:
             _, delivery, due = hop
             self._hopping += 1
-            record = _rungs.hop(delivery.receipt.message, max(due - time.time(), 0))
+            record = _rungs.hop(delivery.receipt.message, max(due - time.monotonic(), 0))
             self._producer.start(self._retry_topic, record, functools.partial(self._on_hopped, hop))
         for partition in loaded:
             if partition.paused and not partition.full:
@@ -131,7 +131,7 @@ class KafkaConsumer(Consumer):
         while self._hopped:
             (partition, delivery, due), error = self._hopped.popleft()
             self._hopping -= 1
-            partition.hopped(delivery, due, time.time(), confirmed=error is None)
+            partition.hopped(delivery, due, time.monotonic(), confirmed=error is None)
             if error is not None and time.monotonic() >= self._warn_at:
                 self._warn_at = time.monotonic() + _WARN_EVERY
                 log.warning("a delayed message waits in the worker, because it could not be moved: %s", error)

@@ -123,7 +123,7 @@ class Member:
                 self._client.close()
 
     def _sort(self, messages: Sequence[Message]) -> None:
-        now, partitions, grown = time.time(), self._partitions, set()
+        now, wall, partitions, grown = time.monotonic(), time.time(), self._partitions, set()
         for message in messages:
             error = message.error()
             if error is not None and error.code() != KafkaError._PARTITION_EOF:
@@ -133,13 +133,12 @@ class Member:
             if partition is None or partition.leave_by or self._failure is not None:
                 continue
             offset = message.offset() or 0
-            if offset < partition.next:
-                # The log was cut, or the topic made again. Its offsets now mean other records, which are not finished.
-                partition = self._replace(partition.topic, partition.number, Checkpoint([offset]))
-                partition.ledger.changed = True
-                self._list_serving()
-            if error is None:
-                partition.add(message, offset, now)
+            if offset < partition.next or (error is not None and offset < partition.ledger.unseen):
+                # An unclean election cut the log, or the topic was made again. The next consumer starts from the cut.
+                partition.cut(offset)
+                self._fail(BrokerUnavailable(f"partition {partition.number} of {partition.topic!r} has become shorter"))
+            elif error is None:
+                partition.add(message, offset, now, wall)
                 grown.add(partition)
             else:
                 partition.next = offset
@@ -181,10 +180,13 @@ class Member:
     def _record(self, common: KafkaError | None, offsets: Sequence[TopicPartition]) -> None:
         for result in offsets:
             place, error = (result.topic, result.partition), result.error or common
+            partition = self._partitions.get(place)
             if error is None:
                 self.committed[place] = result.offset
+                if partition is not None:
+                    partition.committed = True
                 continue
-            if (partition := self._partitions.get(place)) is not None and not partition.wait_until:
+            if partition is not None and not partition.wait_until:
                 partition.ledger.changed = True
             if error.code() == KafkaError.OFFSET_METADATA_TOO_LARGE and self._with_metadata:
                 self._with_metadata = False
@@ -201,7 +203,7 @@ class Member:
 
     def _on_revoke(self, _client: object, _partitions: object) -> None:
         self._rebalances += 1
-        leave_by = time.time() + self._settings.handover_timeout
+        leave_by = time.monotonic() + self._settings.handover_timeout
         self._drop([partition for partition in self._partitions.values() if partition.wait_until])
         for partition in self._partitions.values():
             if not partition.leave_by:
@@ -228,15 +230,14 @@ class Member:
             return
         self._drop([p for place, p in self._partitions.items() if not self._still_ours(p, commits[place])])
         self._source_bytes = _SOURCE_BYTES // max(1, sum(topic != self._retry_topic for topic, _ in places))
-        now = time.time()
         for place in places:
             if (partition := self._partitions.get(place)) is not None:
                 partition.leave_by, partition.paused = 0.0, False
                 partition.ledger.changed |= partition.busy  # The commit says that it is held.
                 continue
-            partition = self._replace(*place, start := commits[place])
-            if start is not None and start.held_until > now and start.writer != self._name:
-                partition.wait_until = min(start.held_until, now + self._settings.handover_timeout)
+            partition = self._add(*place, start := commits[place])
+            if start is not None and start.writer != self._name and (left := start.held_until - time.time()) > 0:
+                partition.wait_until = time.monotonic() + min(left, self._settings.handover_timeout)
         offsets = [self._partitions[place].at(self._partitions[place].next) for place in places]
         self._client.resume(offsets)  # A pause outlasts a rebalance.
         self._client.assign(offsets)
@@ -245,11 +246,11 @@ class Member:
 
     def _still_ours(self, partition: Partition, commit: Checkpoint | None) -> bool:
         """Whether nobody else has committed since this member got the partition."""
-        return commit == partition.start or (commit is not None and commit.writer == self._name)
+        if commit is not None and commit.writer == self._name:
+            return True
+        return commit == partition.start and not partition.committed
 
-    def _replace(self, topic: str, number: int, start: Checkpoint | None) -> Partition:
-        if (old := self._partitions.get((topic, number))) is not None:
-            self._drop([old])
+    def _add(self, topic: str, number: int, start: Checkpoint | None) -> Partition:
         if topic == self._retry_topic:
             rung, capacity = _rungs.seconds_on(number), _RUNG_BYTES if number else _MOST_BYTES
         else:
@@ -258,7 +259,7 @@ class Member:
         return partition
 
     def _hand_over(self) -> None:
-        now, unsaved = time.time(), self._changed()
+        now, unsaved = time.monotonic(), self._changed()
         leaving = [partition for partition in self._partitions.values() if partition.leave_by]
         if late := [partition for partition in leaving if partition.leave_by <= now and partition.held]:
             count = sum(len(partition.held) for partition in late)
@@ -271,10 +272,9 @@ class Member:
             commits = self._read_commits(waiting, 1.0)
         except KafkaException:
             return  # The coordinator is moving. If it stays away, the session ends.
-        now = time.time()
         for place, partition in waiting.items():
             commit = commits[place] or partition.start
-            if commit is not None and min(commit.held_until, partition.wait_until) <= now:
+            if commit is not None and (not commit.held_until or partition.wait_until <= time.monotonic()):
                 partition.resume_from(commit)
         self._list_serving()
 

@@ -34,11 +34,6 @@ class Checkpoint:
         return self.points[0]
 
     @property
-    def finished_ahead(self) -> int:
-        """How many offsets above the committed one need no work."""
-        return self.points[-1] - self.points[0] - (len(self.points) - 1)
-
-    @property
     def metadata(self) -> str:
         return f"redeliver1 {self.offset} {self.writer} {round(self.held_until * 1000)} {_steps(self.points)}"
 
@@ -96,6 +91,10 @@ class Ledger:
     def points(self) -> list[int]:
         return [*self._open, self._unseen]
 
+    @property
+    def unseen(self) -> int:
+        return self._unseen
+
     def has_room(self, offset: int) -> bool:
         if self._length < _ROOM or offset < self._unseen:
             return True
@@ -107,8 +106,11 @@ class Ledger:
         """Take the next record. Returns False if an earlier owner finished it."""
         if offset != self._unseen or self._inherited:
             self.pass_to(offset)
-            if offset < self._unseen:
-                return bool(self._inherited and self._inherited[0] == offset and self._inherited.popleft() == offset)
+        if offset < self._unseen:
+            unfinished = offset in self._open
+            if unfinished:
+                self._inherited.popleft()
+            return unfinished
         self._open[offset] = None
         self._unseen = offset + 1
         self._length += 1
@@ -121,6 +123,12 @@ class Ledger:
         if offset > self._unseen:
             self._length += len(_number(offset - self._unseen))
             self._unseen, self._measured, self.changed = offset, False, True
+
+    def cut(self, offset: int) -> None:
+        """The log now ends here, and later offsets will be given to other records."""
+        self._open = {each: None for each in self._open if each < offset}
+        self._inherited = deque(each for each in self._inherited if each < offset)
+        self._unseen, self.changed = min(self._unseen, offset), True
 
     def finish(self, offset: int) -> None:
         self._open.pop(offset, None)

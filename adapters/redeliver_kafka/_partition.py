@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import math
+import time
 from collections import deque
 
 from confluent_kafka import OFFSET_BEGINNING, Message, TopicPartition
@@ -18,13 +19,15 @@ _AFTER_A_FAILED_HOP = 2.0
 
 
 class Partition:
-    """Only the consumer's thread uses it. Times are the wall clock's, as in records and commits."""
+    """Only the consumer's thread uses it. Its times are monotonic."""
 
     def __init__(self, topic: str, number: int, start: Checkpoint | None, *, rung: float, capacity: int) -> None:
         self.topic = topic
         self.number = number
         self.start = start
         """What was committed when this consumer got the partition."""
+        self.committed = False
+        """Whether this consumer has committed since."""
         self.ledger = Ledger([0] if start is None else start.points)
         self.next = OFFSET_BEGINNING if start is None else start.offset
         """The offset to fetch from."""
@@ -57,12 +60,16 @@ class Partition:
         """Pausing costs a fetch, so a paused partition stays so until it is half empty."""
         return self._size > (self._capacity // 2 if self.paused else self._capacity)
 
-    def add(self, message: Message, offset: int, now: float) -> None:
+    def add(self, message: Message, offset: int, now: float, wall: float) -> None:
         # A wrong clock at the writer must not hold a record, and all behind it, for longer than its wait.
-        stamp = message.timestamp()[1] / 1000
-        self.fetched.append((message, stamp if stamp < now else now))
+        age = wall - message.timestamp()[1] / 1000
+        self.fetched.append((message, now - age if age > 0 else now))
         self._size += len(message) + _OVERHEAD
         self.next = offset + 1
+
+    def cut(self, offset: int) -> None:
+        self.ledger.cut(offset)
+        self.next = min(self.next, offset)
 
     def resume_from(self, checkpoint: Checkpoint) -> None:
         """The previous owner has finished. Nothing was opened here meanwhile."""
@@ -71,7 +78,8 @@ class Partition:
 
     def checkpoint(self, writer: str) -> Checkpoint:
         self.ledger.changed = False
-        return Checkpoint(self.ledger.points, writer, self.leave_by if self.busy else 0.0)
+        held_until = time.time() + self.leave_by - time.monotonic() if self.leave_by and self.busy else 0.0
+        return Checkpoint(self.ledger.points, writer, held_until)
 
     def catch_up(self) -> None:
         """Pass the markers that transactions leave at the end, which would count as lag for ever."""

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 
 import confluent_kafka
-from confluent_kafka import KafkaError, KafkaException
+from confluent_kafka import KafkaException
 
 from redeliver import BrokerUnavailable, MessageTooLarge, PublishError, PublishUnknown, RedeliverError
 from redeliver_kafka import _errors
@@ -24,39 +24,32 @@ _GRACE = 3.0  # The client looks for overdue messages once a second.
 
 
 class _Client:
-    """A librdkafka producer, and the thread on which it reports."""
+    """A librdkafka producer, and the thread on which it reports. A fatal error ends both."""
 
     def __init__(self, settings: Settings, first_topic: str, *, squeeze: bool) -> None:
-        self.ended = threading.Event()
-        self.native = settings.producer(confluent_kafka.Producer, squeeze=squeeze, error_cb=self._on_error)
-        self._thread = threading.Thread(
-            target=self._report, args=(first_topic,), name="redeliver-kafka-confirms", daemon=True
+        self.ended = ended = threading.Event()
+        self.native = settings.producer(
+            confluent_kafka.Producer, squeeze=squeeze, error_cb=lambda error: error.fatal() and ended.set()
         )
+        self._thread = threading.Thread(target=self._report, args=(first_topic,), name="redeliver-kafka", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
         self.ended.set()
         self._thread.join()
 
-    def _on_error(self, error: KafkaError) -> None:
-        if error.fatal():
-            self.ended.set()
-
     def _report(self, first_topic: str) -> None:
         # The client asks for its producer id after an answer from a proper node, or else only half a second later.
         with contextlib.suppress(KafkaException):
             for _ in range(3):
                 self.native.list_topics(first_topic, 0.3)
-        while not self.ended.is_set():
-            with contextlib.suppress(KafkaException, SystemError):  # A fatal error is raised here, not called back.
+        with contextlib.suppress(KafkaException, SystemError):  # That is how the client raises a fatal error.
+            while not self.ended.is_set():
                 self.native.poll(0.1)
-                continue
-            self.ended.set()
+        self.ended.set()
         with contextlib.suppress(KafkaException, SystemError):
             self.native.purge()
             self.native.poll(0)
-        # The client holds a callback that holds this object, and Python can't see that cycle.
-        del self.native
 
 
 class Producer:
@@ -140,8 +133,6 @@ class Producer:
             if self._closed:
                 raise BrokerUnavailable("this connection to Kafka is closed")
             client = self._clients.get(squeeze)
-            native = None if client is None or client.ended.is_set() else getattr(client, "native", None)
-            if native is None:
+            if client is None or client.ended.is_set():
                 client = self._clients[squeeze] = _Client(self._settings, topic, squeeze=squeeze)
-                native = client.native
-            return native
+            return client.native

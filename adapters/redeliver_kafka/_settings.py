@@ -59,7 +59,7 @@ class Settings:
         self.hosts = ",".join(map(str, address.hosts))
         self.ports = [host.port for host in address.hosts]
         self.username = address.username or address.extra.get("sasl.username")
-        self.timeout = address.seconds("timeout", 30.0, least=0.1, most=300)
+        self.timeout = address.seconds("timeout", 30.0, least=1, most=300)
         self.handover_timeout = address.seconds("handover_timeout", 30.0, least=0)
         self.session_timeout = address.number("session.timeout.ms", 10_000, least=100, most=3_600_000) / 1000
         self.create_topics = address.flag("create_topics", True)

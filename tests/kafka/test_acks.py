@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import time
 
 import pytest
 from confluent_kafka import TopicPartition
@@ -9,6 +10,7 @@ from confluent_kafka import TopicPartition
 import redeliver
 from redeliver.adapter import Route
 from redeliver_kafka import KafkaAdapter
+from redeliver_kafka._offsets import Checkpoint
 from tests.kafka.support import QUICK, Calls
 from tests.waiting import until
 
@@ -138,3 +140,25 @@ def test_a_topic_that_is_deleted_under_a_worker_is_made_again_and_read_from_its_
         calls.wait(7)
     assert calls.bodies[2:] == numbers(5)
     assert len({message.id for message in calls}) == 7
+
+
+def test_a_log_that_was_cut_loses_neither_its_unfinished_records_nor_those_at_reused_offsets(broker, native, topic):
+    native.create(topic)
+    native.write(topic, *numbers(3))
+    native.commit(topic, TopicPartition(topic, 0, 1, Checkpoint([1, 50], "earlier").metadata))
+    calls = Calls()
+    with broker.worker(topic, calls):
+        calls.wait(1)
+        until(lambda: native.committed(topic, topic)[0] > 1)
+        native.write(topic, b"new")
+        until(lambda: b"new" in calls.bodies)
+    assert set(calls.bodies) == {b"1", b"new"}
+
+
+def test_a_wall_clock_that_steps_back_holds_up_no_fetched_message(broker_url, native, topic, monkeypatch):
+    native.create(topic)
+    native.write(topic, *numbers(3))
+    with consuming(broker_url, topic) as consumer:
+        take(consumer, 1)
+        monkeypatch.setattr(time, "time", lambda real=time.time: real() - 3600)
+        assert len(until(lambda: consumer.receive(1, 0.1))) == 1

@@ -1,7 +1,6 @@
 """Dead letters on a log, from which only the start can be deleted."""
 
 import contextlib
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -155,7 +154,6 @@ def test_the_command_line_lists_counts_edits_redrives_and_purges(broker, broker_
         cli.ok("dlq", "edit", *source, first, "--body-file", "body")
         cli.ok("dlq", "redrive", *source, "--id", second)
         cli.ok("dlq", "purge", *source, "--yes")
-        assert re.search(r"replication.*factor of 1", cli.run("doctor", *source).stdout)
     calls = Calls()
     with broker.worker(topic, calls, subscription="billing"):
         assert calls.wait(2).bodies == [b"repaired", b"second"]

@@ -18,7 +18,7 @@ from tests.kafka.support import Calls
         ("?partitons=3", "did you mean 'partitions'"),
         ("?partitions=0", "whole number"),
         ("?no.such.setting=1", "No such configuration property"),
-        ("?linger.ms=soon", "linger.ms"),
+        ("?linger.ms=soon", "Invalid value"),
         ("?acks=1", "all in-sync replicas"),
         ("?enable.auto.commit=true", "commits an offset itself"),
         ("?auto.offset.reset=latest", "--to-latest"),
