@@ -62,6 +62,20 @@ def test_a_bad_url_is_refused_with_the_cure(tail, cure):
     assert cure in refusal(ConfigurationError, f"redis://:{SECRET}@127.0.0.1:{testbed.free_port()}{tail}")
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"socket_keepalive_options": {"a": 1}}, {"sentinel_kwargs": {"socket_timeout": "x"}}, {"priority_steps": [3, 0]}],
+    ids=min,
+)
+def test_bad_transport_options_are_named(server, options):
+    url = f"sentinel://127.0.0.1:{server.ports['redis']}?master_name=x"
+    assert min(options) in refusal(ConfigurationError, url, transport_options=options)
+
+
+def test_a_celery_urls_tuning_is_accepted(broker_url, route):
+    assert round_trip(f"{broker_url}?health_check_interval=10&socket_keepalive=true&ssl=false", route) == [b"x"]
+
+
 def test_a_closed_port_is_named():
     port = testbed.free_port()
     assert f"127.0.0.1:{port}" in refusal(BrokerUnavailable, f"redis://:{SECRET}@127.0.0.1:{port}")

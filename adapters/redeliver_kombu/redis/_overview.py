@@ -69,6 +69,8 @@ def _undeclared(client: Client) -> Iterator[str]:
         start = f"{layout.own}{kind}:"
         yield from (layout.canonical_name(key.removeprefix(start)) for key in _scan(client, start, "zset"))
     for key in _scan(client, layout.prefix, "list"):
+        if key == layout.prefix or key.startswith(layout.own):
+            continue
         name, kind_of_list = layout.queue_of(key), _kind_of_list(client, key)
         if kind_of_list == _MESSAGES or (kind_of_list == _LETTERS and name.endswith(DEAD)):
             yield name.removesuffix(DEAD)

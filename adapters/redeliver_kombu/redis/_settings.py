@@ -22,6 +22,17 @@ _FROM_KOMBU = {
     "master_name": "master_name",
     "socket_timeout": "timeout",
 }
+# A Celery project's URL may have these. They tune connections that the adapter looks after by itself.
+_IGNORED = (
+    "connect_timeout",
+    "health_check_interval",
+    "heartbeat",
+    "max_connections",
+    "retry_on_timeout",
+    "socket_connect_timeout",
+    "socket_keepalive",
+)
+_ALIASES = {"socket_timeout": "timeout", "ssl": "tls"}
 _MOST_PRIORITIES = 32
 
 
@@ -56,7 +67,11 @@ class Settings:
             "socket_timeout": self.timeout,
             "socket_connect_timeout": self.timeout,
         }
-        self.keepalive_options = _mapping("socket_keepalive_options", options.get("socket_keepalive_options"))
+        self.keepalive_options = options.get("socket_keepalive_options") or {}
+        if not isinstance(self.keepalive_options, Mapping) or not all(
+            isinstance(part, int) for pair in self.keepalive_options.items() for part in pair
+        ):
+            raise ConfigurationError("socket_keepalive_options must be a dict such as {socket.TCP_KEEPIDLE: 60}")
         self.master_name = address.text("master_name", "")
         if self.has_sentinels and not self.master_name:
             raise ConfigurationError(
@@ -95,7 +110,7 @@ def _read(url: str, keywords: Mapping[str, Any]) -> Address:
     port = 26379 if url.lower().startswith("sentinel:") else 6379
     example = "redis://:password@localhost:6379/0"
     return Address(
-        url, keywords, known=_KNOWN, aliases={"socket_timeout": "timeout"}, example=example, default_port=port
+        url, keywords, known=_KNOWN, aliases=_ALIASES, passes=_IGNORED.__contains__, example=example, default_port=port
     )
 
 
@@ -137,7 +152,7 @@ def _priorities(options: Mapping[str, Any]) -> tuple[list[int], str]:
     return list(steps), separator
 
 
-def _mapping(name: str, value: object) -> dict[Any, Any]:
-    if value is not None and not isinstance(value, Mapping):
+def _mapping(name: str, value: object) -> dict[str, Any]:
+    if value is not None and not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
         raise ConfigurationError(f"{name} must be a dict, as in a Celery project")
     return dict(value or {})

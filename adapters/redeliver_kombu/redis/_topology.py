@@ -202,6 +202,8 @@ class Sentinels(Topology):
             if isinstance(error, AuthenticationError):
                 error = AuthenticationError(f"{where} refused the login; give its password as sentinel_password")
             raise error from None
+        except (TypeError, ValueError) as cause:
+            raise ConfigurationError(f"redis-py refused sentinel_kwargs: {cause}") from None
         if name not in watched:
             raise ConfigurationError(f"{where} watches {', '.join(watched) or 'nothing'}; check master_name ({name!r})")
         if not self._sentinel.check_master_state(watched[name], name):
