@@ -6,7 +6,6 @@ import concurrent.futures
 import contextlib
 import logging
 import time
-from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -19,7 +18,7 @@ from confluent_kafka import (
     TopicCollection,
     TopicPartition,
 )
-from confluent_kafka.admin import AdminClient, ConfigResource, OffsetSpec
+from confluent_kafka.admin import AdminClient, ConfigResource, OffsetSpec  # type: ignore[attr-defined]
 from confluent_kafka.cimpl import NewTopic
 
 from redeliver import BrokerUnavailable, RedeliverError
@@ -65,9 +64,11 @@ class Admin:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._timeout = min(settings.timeout, _LONGEST_QUESTION)
-        self._troubles = troubles = deque[tuple[float, KafkaError]](maxlen=20)
+        troubles: dict[int, tuple[float, KafkaError]] = {}
+        self._troubles = troubles
+        """The client's latest error of each kind, with its time."""
         self._client: AdminClient | None = settings.admin(
-            AdminClient, error_cb=lambda error: troubles.append((time.monotonic(), error))
+            AdminClient, error_cb=lambda error: troubles.update({error.code(): (time.monotonic(), error)})
         )
         drop_after_fork(self, ports=settings.ports)
         self._connected = False
@@ -170,7 +171,7 @@ class Admin:
         """What these groups have committed. One that this user may not see is left out."""
 
         def ask(client: AdminClient, wait: float) -> _Futures[str]:
-            futures = {}
+            futures: dict[str, concurrent.futures.Future[Any]] = {}
             for group in groups:  # The client takes one at a time.
                 futures |= client.list_consumer_group_offsets(
                     [ConsumerGroupTopicPartitions(group)], request_timeout=wait
@@ -242,13 +243,13 @@ class Admin:
         """The client tells of a refused login or a closed port only on the side, and lets the request time out."""
         while concurrent.futures.wait(futures.values(), 0.05).not_done:
             client.poll(0)
-            now, troubles = time.monotonic(), [(at, error) for at, error in list(self._troubles) if at >= since]
-            for _, error in troubles:
+            errors = [error for at, error in self._troubles.copy().values() if at >= since]
+            for error in errors:
                 if refusal := _errors.refusal(error, "connect", self._settings):
                     raise refusal
-            down = [at for at, error in troubles if error.code() == KafkaError._ALL_BROKERS_DOWN]
-            if now > deadline - 0.1 or (down and now > down[0] + _DOWN_FOR) or len(down) > 5:
-                causes = [error.str() for _, error in troubles if error.code() != KafkaError._ALL_BROKERS_DOWN]
+            causes = [error.str() for error in errors if error.code() != KafkaError._ALL_BROKERS_DOWN]
+            all_down = len(causes) < len(errors)
+            if time.monotonic() > (min(since + _DOWN_FOR, deadline) if all_down else deadline) - 0.1:
                 cause = self._settings.scrub(causes[-1]) if causes else "no answer"
                 raise BrokerUnavailable(
                     f"can't reach Kafka at {self._settings.hosts} ({cause}); check the hosts, "

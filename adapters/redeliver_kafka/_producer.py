@@ -18,7 +18,7 @@ from redeliver_kafka import _errors
 from redeliver_kafka._records import Record
 from redeliver_kafka._settings import Settings
 
-_Done = Callable[[Exception | None], object]
+_Done = Callable[[Exception | None], None]
 
 _GRACE = 3.0  # The client looks for overdue messages once a second.
 
@@ -29,7 +29,7 @@ class _Client:
     def __init__(self, settings: Settings, first_topic: str, *, squeeze: bool) -> None:
         self.ended = ended = threading.Event()
         self.native = settings.producer(
-            confluent_kafka.Producer, squeeze=squeeze, error_cb=lambda error: error.fatal() and ended.set()
+            confluent_kafka.Producer, squeeze=squeeze, error_cb=lambda error: ended.set() if error.fatal() else None
         )
         self._thread = threading.Thread(target=self._report, args=(first_topic,), name="redeliver-kafka", daemon=True)
         self._thread.start()
@@ -84,7 +84,7 @@ class Producer:
                 record.value,
                 record.key,
                 record.partition,
-                on_delivery=lambda error, _: done(error and _errors.not_sent(error, topic)),
+                on_delivery=lambda error, _: done(None if error is None else _errors.not_sent(error, topic)),
                 timestamp=record.timestamp,
                 headers=record.headers,  # type: ignore[arg-type]  # The client's list is declared invariant.
             )
