@@ -30,8 +30,7 @@ def chaos_settings(name: str) -> dict[str, Any] | None:
 
 
 def _lasting_home(name: str) -> Path:
-    entry(name)
-    return _cache.root() / "running" / name
+    return _cache.root(unprivileged=getattr(entry(name).recipe, "unprivileged", False)) / "running" / name
 
 
 def variable(name: str) -> str:

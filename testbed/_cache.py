@@ -14,7 +14,10 @@ from pathlib import Path
 from ._errors import BrokerUnavailable
 
 
-def root() -> Path:
+def root(*, unprivileged: bool = False) -> Path:
+    """`unprivileged` is for a server that does not run as root, and so can't read root's own cache."""
+    if unprivileged and os.geteuid() == 0:
+        return Path("/var/cache/redeliver-testbed")
     if override := os.environ.get("REDELIVER_TESTBED_CACHE"):
         return Path(override).absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "redeliver-testbed"
@@ -30,20 +33,20 @@ def locked(name: str) -> Iterator[None]:
         yield
 
 
-def entry(name: str, recipe: str, fill: Callable[[Path], None]) -> Path:
+def entry(name: str, recipe: str, fill: Callable[[Path], None], *, unprivileged: bool = False) -> Path:
     """The directory that `fill` filled, once for each recipe.
 
     A marker written last commits the entry. Renaming a finished directory won't do: conda writes the prefix into
     the programs that it installs.
     """
-    path = root() / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:10]}"
+    path = root(unprivileged=unprivileged) / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:10]}"
     marker = path / ".complete"
     if not marker.exists():
         with locked(path.name):
             if not marker.exists():
                 print(f"testbed: preparing {name} in {path}", file=sys.stderr)
                 shutil.rmtree(path, ignore_errors=True)
-                path.mkdir()
+                path.mkdir(parents=True)
                 fill(path)
                 marker.touch()
     return path
@@ -68,7 +71,7 @@ def run(command: Sequence[str | Path], *, purpose: str, env: Mapping[str, str] |
     return done.stdout
 
 
-def conda(package: str, version: str, *, otherwise: str) -> Path:
+def conda(package: str, version: str, *, otherwise: str, unprivileged: bool = False) -> Path:
     """The prefix in which conda-forge's build of a program is installed. `otherwise` is the cure without conda."""
 
     def install(path: Path) -> None:
@@ -87,4 +90,4 @@ def conda(package: str, version: str, *, otherwise: str) -> Path:
         with locked("conda"):
             run(command, purpose=f"install {package} {version} from conda-forge")
 
-    return entry(package, version, install) / "env"
+    return entry(package, version, install, unprivileged=unprivileged) / "env"

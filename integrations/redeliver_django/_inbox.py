@@ -1,0 +1,81 @@
+"""The inbox: a handler and the record of its message share one transaction."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar, overload
+
+from django.db import Error, connections, transaction
+
+from _redeliver_effects import inbox, retention
+from redeliver import ConfigurationError, Message
+from redeliver_django._database import choose, execute
+
+Given = TypeVar("Given")
+Handler: TypeAlias = Callable[[Given], object]
+
+handlers_database: contextvars.ContextVar[str | None] = contextvars.ContextVar("redeliver_database", default=None)
+
+
+@overload
+def once(
+    handler: Handler[Given], /, *, key: inbox.Key | None = ..., using: str | None = ..., keep: retention.Duration = ...
+) -> Handler[Given]: ...
+
+
+@overload
+def once(
+    *, key: inbox.Key | None = ..., using: str | None = ..., keep: retention.Duration = ...
+) -> Callable[[Handler[Given]], Handler[Given]]: ...
+
+
+def once(
+    handler: Handler[Any] | None = None,
+    /,
+    *,
+    key: inbox.Key | None = None,
+    using: str | None = None,
+    keep: retention.Duration = retention.DEFAULT,
+) -> Any:
+    """A decorator that calls the handler in a transaction on the database `using`, unless the message is a repeat.
+
+    A repeat has the same source, subscription and id. `key` gives something else to use in place of the id. A record
+    lasts for `keep`, or twice the time that the policy can retry.
+    """
+    if handler is None:
+        return functools.partial(once, key=key, using=using, keep=keep)
+    inbox.check_handler(handler)
+    if inbox.is_async(handler):
+        raise ConfigurationError("Django has no transactions in async code; make the handler under once a plain `def`")
+    records = inbox.Records(key, retention.seconds("keep", keep))
+
+    @functools.wraps(handler)
+    def called_once(given: inbox.Given) -> object:
+        identified, alias = records.identify(given), choose(using, "InboxRecord")
+        connection = connections[alias]
+        if records.should_prune():
+            _prune(records, alias)
+        with transaction.atomic(alias):
+            if not (new := records.claim(functools.partial(execute, connection), identified)):
+                return None
+            outer = handlers_database.set(alias)
+            try:
+                result = handler(given if isinstance(given, Message) else new)
+            finally:
+                handlers_database.reset(outer)
+            inbox.check_finished(result)
+            if transaction.get_rollback(alias) or inbox.has_failed(connection.connection):
+                raise inbox.rolled_back("transaction.atomic()")
+            return result
+
+    return called_once
+
+
+def _prune(records: inbox.Records, alias: str) -> None:
+    try:
+        with transaction.atomic(alias):
+            records.prune(functools.partial(execute, connections[alias]), connections[alias].vendor)
+    except Error as error:
+        inbox.report_unpruned(error)

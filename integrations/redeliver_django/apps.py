@@ -1,0 +1,6 @@
+from django.apps import AppConfig
+
+
+class RedeliverConfig(AppConfig):
+    name = "redeliver_django"
+    verbose_name = "redeliver"

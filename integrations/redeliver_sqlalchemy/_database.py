@@ -1,0 +1,129 @@
+"""The relay's connections, through a plain or an async engine."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import PurePath
+from typing import Any
+
+from sqlalchemy import Engine, SingletonThreadPool, StaticPool
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
+
+from _redeliver_effects.database import CHANNEL, POSTGRESQL, Database, Execute, Subscription
+from _redeliver_effects.notifications import PsycopgSubscription
+from redeliver import ConfigurationError
+from redeliver_sqlalchemy._sessions import execute
+
+_PSYCOPG = ("psycopg", "psycopg2")
+
+
+def open_database(engine: Engine) -> Database:
+    if isinstance(engine.pool, StaticPool | SingletonThreadPool):
+        raise ConfigurationError(
+            "a relay needs a connection of its own, which this engine can't give; "
+            "use a SQLite file in place of memory, and the default pool"
+        )
+    return _AsyncDatabase(engine) if engine.dialect.is_async else _PlainDatabase(engine)
+
+
+class _Described:
+    how_to_migrate = "call redeliver_sqlalchemy.metadata.create_all(engine), or add that metadata to your migrations"
+
+    def __init__(self, engine: Engine) -> None:
+        self.name = PurePath(engine.url.database or "default").name
+        self.dialect = engine.dialect.name
+        self._engine = engine
+        self._options: dict[str, Any] = {"isolation_level": "READ COMMITTED"} if self.dialect == POSTGRESQL else {}
+
+
+class _PlainDatabase(_Described):
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[Execute]:
+        with self._engine.connect() as connection, connection.execution_options(**self._options).begin():
+            yield functools.partial(execute, connection)
+
+    def listen(self) -> Subscription | None:
+        if self._engine.driver not in _PSYCOPG:
+            return None
+        connection = self._engine.connect().execution_options(isolation_level="AUTOCOMMIT")
+        driver_connection = connection.connection.driver_connection
+        connection.detach()  # It is held for good, so the pool must not count it.
+        return PsycopgSubscription(driver_connection, connection.exec_driver_sql, connection.close)
+
+    def close(self) -> None:
+        """The pool is the user's, and drops a lost connection by itself."""
+
+
+class _AsyncDatabase(_Described):
+    """An async connection works on only one event loop. So this has a loop, and a copy of the user's pool."""
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        self._runner = asyncio.Runner()
+        self._own = self._copy_engine()
+
+    def _copy_engine(self) -> AsyncEngine:
+        return create_async_engine(self._engine.url, pool=self._engine.pool.recreate())
+
+    def _connect(self, **options: Any) -> AsyncConnection:
+        async def connect() -> AsyncConnection:
+            return await (await self._own.connect()).execution_options(**options)
+
+        return self._runner.run(connect())
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[Execute]:
+        run, connection = self._runner.run, self._connect(**self._options)
+
+        def execute_and_wait(sql: str, parameters: Mapping[str, Any]) -> Sequence[Sequence[Any]]:
+            return run(connection.run_sync(execute, sql, parameters))
+
+        try:
+            yield execute_and_wait
+            run(connection.commit())
+        finally:
+            run(connection.close())
+
+    def listen(self) -> Subscription | None:
+        if self._engine.driver not in (*_PSYCOPG, "asyncpg"):
+            return None
+        run, connection = self._runner.run, self._connect(isolation_level="AUTOCOMMIT")
+        driver_connection = run(connection.get_raw_connection()).driver_connection
+
+        def close() -> None:
+            run(connection.invalidate())
+            run(connection.close())
+
+        if self._engine.driver == "asyncpg":
+            return _AsyncpgSubscription(self._runner, driver_connection, close)
+        return PsycopgSubscription(driver_connection, lambda sql: run(connection.exec_driver_sql(sql)), close)
+
+    def close(self) -> None:
+        runner, engine = self._runner, self._own
+        self._runner, self._own = asyncio.Runner(), self._copy_engine()
+        with runner:
+            runner.run(engine.dispose())
+
+
+class _AsyncpgSubscription:
+    def __init__(self, runner: asyncio.Runner, driver_connection: Any, close: Callable[[], None]) -> None:
+        self._runner = runner
+        self._connection = driver_connection
+        self._close = close
+        self._notified = asyncio.Event()
+        runner.run(driver_connection.add_listener(CHANNEL, lambda *_: self._notified.set()))
+
+    def wait(self, seconds: float) -> bool:
+        with contextlib.suppress(TimeoutError):
+            self._runner.run(asyncio.wait_for(self._notified.wait(), seconds))
+        if self._connection.is_closed():
+            raise ConnectionError("the connection that listens for commits was closed")
+        notified = self._notified.is_set()
+        self._notified.clear()
+        return notified
+
+    def close(self) -> None:
+        self._close()

@@ -1,0 +1,164 @@
+"""The inbox: a handler and the record of its message share one transaction."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias, TypeVar, overload
+
+from sqlalchemy import Connection, event
+from sqlalchemy.exc import DBAPIError, SQLAlchemyError
+from sqlalchemy.ext.asyncio import async_sessionmaker
+from sqlalchemy.orm import Session, SessionTransaction, sessionmaker
+
+from _redeliver_effects import inbox, retention
+from _redeliver_effects.database import POSTGRESQL
+from redeliver import ConfigurationError, Message
+from redeliver_sqlalchemy import _tables
+from redeliver_sqlalchemy._sessions import Sessions, bind_of, check_sessions, execute
+
+Given = TypeVar("Given")
+Handler: TypeAlias = Callable[[Given, Any], object]
+
+_IN_HANDLER = "redeliver_in_handler"
+
+
+class Inbox:
+    """Remembers which messages have had their effects, for `keep` or twice the time that the policy can retry."""
+
+    def __init__(self, sessions: Sessions, *, keep: retention.Duration = retention.DEFAULT) -> None:
+        check_sessions(sessions, "Inbox")
+        self._sessions = sessions
+        self._keep = retention.seconds("keep", keep)
+
+    @overload
+    def once(self, handler: Handler[Given], /, *, key: inbox.Key | None = None) -> Callable[[Given], Any]: ...
+
+    @overload
+    def once(self, /, *, key: inbox.Key | None = None) -> Callable[[Handler[Given]], Callable[[Given], Any]]: ...
+
+    def once(self, handler: Handler[Any] | None = None, /, *, key: inbox.Key | None = None) -> Any:
+        """A decorator that calls `handler(message, session)` in a transaction, unless the message is a repeat.
+
+        A repeat has the same source, subscription and id. `key` gives something else to use in place of the id.
+        """
+        if handler is None:
+            return functools.partial(self.once, key=key)
+        inbox.check_handler(handler)
+        records, sessions = inbox.Records(key, self._keep), self._sessions
+        if isinstance(sessions, async_sessionmaker) and inbox.is_async(handler):
+            return functools.wraps(handler)(_awaited_once(handler, sessions, records))
+        if isinstance(sessions, sessionmaker) and not inbox.is_async(handler):
+            return functools.wraps(handler)(_called_once(handler, sessions, records))
+        raise ConfigurationError(
+            "the handler and the sessions must be of one kind; "
+            "use an `async def` with an async_sessionmaker, or a plain `def` with a sessionmaker"
+        )
+
+
+def _called_once(handler: Handler[Any], sessions: sessionmaker[Any], records: inbox.Records) -> Callable[[Any], Any]:
+    def once(given: inbox.Given) -> object:
+        identified = records.identify(given)
+        with sessions() as session:
+            transaction = _Transaction(session, records)
+            if not (new := transaction.begin(identified)):
+                return None
+            result = handler(given if isinstance(given, Message) else new, session)
+            transaction.commit(result)
+            return result
+
+    return once
+
+
+def _awaited_once(
+    handler: Callable[[Any, Any], Any], sessions: async_sessionmaker[Any], records: inbox.Records
+) -> Callable[[Any], Any]:
+    async def once(given: inbox.Given) -> object:
+        identified = records.identify(given)
+        async with sessions() as session:
+            transaction = _Transaction(session.sync_session, records)
+            if not (new := await session.run_sync(lambda _: transaction.begin(identified))):
+                return None
+            result = await handler(given if isinstance(given, Message) else new, session)
+            await session.run_sync(lambda _: transaction.commit(result))
+            return result
+
+    return once
+
+
+class _Transaction:
+    """One call's. Closing the session rolls back whatever was not committed here."""
+
+    _connection: Connection
+    _root: SessionTransaction | None
+
+    def __init__(self, session: Session, records: inbox.Records) -> None:
+        self._session = session
+        self._records = records
+
+    def begin(self, identified: Mapping[str, tuple[Message, str]]) -> list[Message]:
+        if self._records.should_prune():
+            self._prune()
+        self._connection = self._connect()
+        self._root = self._session.get_transaction()
+        self._session.info[_IN_HANDLER] = True
+        return self._records.claim(functools.partial(execute, self._connection), identified)
+
+    def commit(self, result: object) -> None:
+        inbox.check_finished(result)
+        root = self._session.get_transaction()
+        if root is None or root is not self._root or not root.is_active or self._has_failed():
+            raise inbox.rolled_back("session.begin_nested()")
+        del self._session.info[_IN_HANDLER]
+        self._session.commit()
+
+    def _connect(self) -> Connection:
+        connection = self._session.connection({"bind": bind_of(self._session, _tables.inbox)})
+        if _commits_each_statement(connection):
+            raise ConfigurationError(
+                "the engine commits each statement by itself, so a failed attempt would count as done; "
+                'give the inbox an engine without isolation_level="AUTOCOMMIT"'
+            )
+        return connection
+
+    def _prune(self) -> None:
+        connection = self._connect()
+        try:
+            self._records.prune(functools.partial(execute, connection), connection.dialect.name)
+            self._session.commit()
+        except SQLAlchemyError as error:
+            self._session.rollback()
+            inbox.report_unpruned(error)
+
+    def _has_failed(self) -> bool:
+        if not self._connection.in_transaction():
+            return True
+        if self._connection.dialect.name != POSTGRESQL:
+            return False
+        if (failed := inbox.has_failed(self._connection.connection.driver_connection)) is not None:
+            return failed
+        try:
+            self._connection.exec_driver_sql("SELECT 1")
+        except DBAPIError as error:
+            if error.connection_invalidated:
+                raise
+            return True
+        return False
+
+
+def _commits_each_statement(connection: Connection) -> bool:
+    adapted: Any = connection.connection.dbapi_connection
+    if connection.dialect.name == POSTGRESQL:
+        return bool(adapted.autocommit)
+    driver: Any = connection.connection.driver_connection
+    # A program that sends BEGIN by itself, as SQLAlchemy's manual advises, is in a transaction by now.
+    return not driver.in_transaction and (driver.isolation_level is None or getattr(driver, "autocommit", None) is True)
+
+
+@event.listens_for(Session, "before_commit")
+def _refuse_an_early_commit(session: Session) -> None:
+    """It would store the record. If the handler then failed, its retry would be skipped with the work half done."""
+    if _IN_HANDLER in session.info and not session.in_nested_transaction():
+        raise ConfigurationError(
+            "the inbox commits when the handler returns; leave session.commit() out, or use session.flush()"
+        )

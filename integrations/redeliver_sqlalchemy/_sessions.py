@@ -1,0 +1,47 @@
+"""From the user's sessions to their engine and their connection."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from sqlalchemy import Connection, Engine, Table, text
+from sqlalchemy.exc import UnboundExecutionError
+from sqlalchemy.ext.asyncio import async_sessionmaker
+from sqlalchemy.orm import Session, sessionmaker
+
+from _redeliver_effects.database import check_dialect
+from redeliver import ConfigurationError
+
+Sessions: TypeAlias = sessionmaker[Any] | async_sessionmaker[Any]
+
+_statement = functools.lru_cache(maxsize=1024)(text)
+
+
+def check_sessions(sessions: object, owner: str) -> None:
+    if not isinstance(sessions, sessionmaker | async_sessionmaker):
+        raise ConfigurationError(
+            f"{owner} takes a sessionmaker or an async_sessionmaker, not a {type(sessions).__name__}; "
+            f"write {owner}(sessionmaker(engine))"
+        )
+    if (bind := sessions.kw.get("bind")) is not None:  # Otherwise it is configured later.
+        check_dialect(bind.dialect.name)
+
+
+def bind_of(session: Session, table: Table) -> Engine | Connection:
+    try:
+        bind = session.get_bind(clause=table)
+    except UnboundExecutionError:
+        raise ConfigurationError(f"the session has no engine for {table.name}; write sessionmaker(engine)") from None
+    check_dialect(bind.dialect.name)
+    if (bind.get_execution_options().get("schema_translate_map") or {}).get(None):
+        raise ConfigurationError(
+            f"{table.name} can't be moved by schema_translate_map; choose its schema with the connection's search_path"
+        )
+    return bind
+
+
+def execute(connection: Connection, sql: str, parameters: Mapping[str, Any]) -> Sequence[Sequence[Any]]:
+    result = connection.execute(_statement(sql), parameters)
+    return result.all() if result.returns_rows else ()
