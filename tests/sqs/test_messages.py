@@ -43,6 +43,13 @@ def test_plain_text_is_never_decoded(consume, route, raw):
     assert not any(delivery.unreadable for delivery in found)
 
 
+def test_kombus_own_consumer_changes_plain_text(route, raw, broker_url):
+    """Why the adapter calls botocore itself."""
+    raw.send_message(QueueUrl=raw.create_queue(QueueName=route.source)["QueueUrl"], MessageBody="dGV4dA==")
+    with kombu_connection(broker_url) as connection:
+        assert connection.default_channel.basic_get(route.source, no_ack=True).body == b"text"
+
+
 def test_a_damaged_envelope_is_unreadable_and_stays_so_as_a_letter(adapter, consume, route, raw):
     text = base64.b64encode(b'{"body": "!", "properties": {"body_encoding": "base64"}}')
     raw.send_message(QueueUrl=raw.create_queue(QueueName=route.source)["QueueUrl"], MessageBody=text.decode())

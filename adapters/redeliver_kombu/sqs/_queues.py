@@ -49,6 +49,7 @@ class Queues:
         self._clients: dict[tuple[str, Key], Client] = {}
         self._attached: dict[str, Queue] = {}
         self._own_account: str | None = None
+        self._own_urls: dict[Client, str] = {}
         self._not_own: set[str] = set()
         self.prefix = _names.queue_name(settings.prefix) if settings.prefix else ""
 
@@ -63,17 +64,16 @@ class Queues:
         reference, client = self._resolve(destination)
         try:
             if reference.account is None:
-                url = self._look_up(client, reference.name)
-            else:  # Another account seldom allows GetQueueUrl.
-                url = reference.url or f"{client.endpoint}/{reference.account}/{reference.name}"
+                return self._find_own(client, reference.name)
+            # Another account seldom allows GetQueueUrl.
+            url = reference.url or f"{client.endpoint}/{reference.account}/{reference.name}"
             attributes = client.attributes(url)
         except NoQueue:
             return None
         # An imitation of SQS may ignore the account, and answer for a queue of the same name.
-        if reference.account and reference.account.isdigit():
-            arn = attributes.get("QueueArn")
-            if arn and f":{reference.account}:" not in arn:
-                return None
+        arn = attributes.get("QueueArn")
+        if arn and reference.account.isdigit() and f":{reference.account}:" not in arn:
+            return None
         return Queue(client, reference.name, url, attributes)
 
     def get(self, destination: str, *, source: str | None = None) -> Queue:
@@ -129,9 +129,17 @@ class Queues:
                 self._clients[wanted] = self._session.client(*wanted)
             return self._clients[wanted]
 
+    def _find_own(self, client: Client, name: str) -> Queue:
+        # One queue's URL gives the others', which halves the requests when many workers start.
+        start = self._own_urls.get(client)
+        if start and (attributes := client.attributes(f"{start}/{name}")):
+            return Queue(client, name, f"{start}/{name}", attributes)
+        url = self._look_up(client, name)
+        return Queue(client, name, url, client.attributes(url))
+
     def _look_up(self, client: Client, name: str) -> str:
         url = str(client.call("get_queue_url", QueueName=name)["QueueUrl"])
-        self._own_account = url.split("/")[-2]
+        self._own_urls[client], self._own_account = url.rpartition("/")[0], url.split("/")[-2]
         return url
 
     def _is_own(self, reference: Reference) -> bool:
