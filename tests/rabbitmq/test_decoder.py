@@ -10,7 +10,7 @@ import kombu
 import pytest
 from kombu import compression, serialization
 
-from redeliver import ConfigurationError, Message
+from redeliver import ConfigurationError, Listener, Message
 from redeliver_kombu import Decoder
 from tests.rabbitmq.support import TWICE, Recorder
 from tests.waiting import until
@@ -84,7 +84,8 @@ def test_an_unknown_compression_is_named():
 @pytest.mark.broker("rabbitmq")
 def test_a_worker_reads_kombus_messages_on_each_attempt_and_dead_letters_a_pickle(broker, server, name):
     seen = Recorder(failures=1)
-    with broker.worker(name, seen, policy=TWICE, decode=Decoder()) as worker, kombu.Connection(server.url) as theirs:
+    listener = Listener(seen, decode=Decoder())
+    with broker.worker(name, listener, policy=TWICE) as worker, kombu.Connection(server.url) as theirs:
         for serializer in ("pickle", "yaml"):
             theirs.Producer().publish(ORDER, routing_key=name, serializer=serializer, compression="gzip")
         until(lambda: worker.health().dead_lettered and worker.health().handled)
