@@ -2,10 +2,15 @@ import socket
 import threading
 from contextlib import closing
 
+import pytest
+
 from redeliver.adapter import Waker
 
 
-def test_a_wait_ends_with_a_wake_or_with_data():
+@pytest.mark.parametrize("has_eventfd", [True, False])
+def test_a_wait_ends_with_a_wake_or_with_data(has_eventfd, monkeypatch):
+    if not has_eventfd:
+        monkeypatch.delattr("os.eventfd", raising=False)
     near, far = socket.socketpair()
     with near, far, closing(Waker()) as waker:
         waker.wake()
