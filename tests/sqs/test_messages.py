@@ -43,6 +43,7 @@ def test_plain_text_is_never_decoded(consume, route, raw):
     assert not any(delivery.unreadable for delivery in found)
 
 
+@pytest.mark.skipif(kombu.VERSION[:2] < (5, 7), reason="kombu 5.5 raises on plain text")
 def test_kombus_own_consumer_changes_plain_text(route, raw, broker_url):
     """Why the adapter calls botocore itself."""
     raw.send_message(QueueUrl=raw.create_queue(QueueName=route.source)["QueueUrl"], MessageBody="dGV4dA==")
