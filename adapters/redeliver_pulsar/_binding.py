@@ -18,8 +18,6 @@ CHUNK_LIFETIME = 4 * 3600
 """Seconds after which the client acks, and so deletes, the chunks of a message that is still incomplete."""
 
 _STOCK_CHUNK_LIFETIME = 60
-# A killed worker loses the acks that the client has not sent. It sends every 100 ms, or when it has this many.
-_ACK_GROUP = 4
 
 
 def _setter(name: str) -> Callable[[object, int], None] | None:
@@ -68,7 +66,8 @@ def consumer_configuration(
         configuration.crypto_key_reader(key_reader.cryptoKeyReader)
     if TUNABLE and _set_chunk_lifetime and _set_ack_group:
         _set_chunk_lifetime(configuration, round(CHUNK_LIFETIME * 1000))
-        _set_ack_group(configuration, _ACK_GROUP)
+        # A killed worker loses the acks that the client has not sent. It sends every 100 ms, or when it has this many.
+        _set_ack_group(configuration, max(4, queue_size // 8))
     return configuration
 
 

@@ -19,6 +19,10 @@ class Missing(ConfigurationError):
     """The topic does not exist, and the broker won't create it."""
 
 
+class BadSettings(ConfigurationError):
+    """The client can't use these settings on this topic."""
+
+
 class SchemaRefused(ConfigurationError):
     """The topic does not take messages with this schema, or with none."""
 
@@ -39,7 +43,7 @@ _CAUSES: dict[type[Exception], tuple[type[RedeliverError], str]] = {
     ),
     pulsar.Timeout: (BrokerUnavailable, "no answer in time; it is down or overloaded, or the credentials have expired"),
     pulsar.InvalidTopicName: (ConfigurationError, "that is not a valid topic name"),
-    pulsar.InvalidConfiguration: (ConfigurationError, "pulsar-client refuses its settings"),
+    pulsar.InvalidConfiguration: (BadSettings, "pulsar-client refuses its settings"),
     pulsar.NotAllowedError: (ConfigurationError, "the namespace's policies forbid it; the broker's log says which"),
     pulsar.IncompatibleSchema: (
         SchemaRefused,

@@ -9,7 +9,7 @@ import pulsar
 
 from redeliver_pulsar import _binding
 from redeliver_pulsar._client import Connection
-from redeliver_pulsar._errors import Busy, translated
+from redeliver_pulsar._errors import BadSettings, Busy, translated
 from redeliver_pulsar._names import DEAD_LETTER_SUBSCRIPTION
 
 
@@ -27,9 +27,16 @@ def keep(connection: Connection, topic: str, subscription: str, *, replicated: b
     """
     # With no queue the consumer is sent nothing, but only a single partition allows that.
     configuration = _binding.consumer_configuration(pulsar.ConsumerType.Exclusive, 0, replicated=replicated)
-    for partition in partitions(connection, topic):
+
+    def join(partition: str) -> None:
         with suppress(Busy):  # a busy one exists
             connection.drop(connection.subscribe(partition, subscription, configuration))
+
+    try:
+        join(topic)
+    except BadSettings:
+        for partition in partitions(connection, topic):
+            join(partition)
 
 
 def keep_dead_letters(connection: Connection, topic: str) -> None:

@@ -3,9 +3,9 @@
 import json
 import subprocess
 import time
-import urllib.request
 from pathlib import Path
 
+import httpx
 import pulsar
 
 import testbed
@@ -15,6 +15,12 @@ from tests.waiting import until
 PATIENCE = 60
 QUICK = RedeliveryPolicy(delays=[0.05, 0.1])
 ONCE = RedeliveryPolicy(max_attempts=1)
+_HTTP = httpx.Client(
+    headers={"Content-Type": "application/json", "Connection": "close"},
+    follow_redirects=True,
+    trust_env=False,
+    timeout=PATIENCE,
+)
 
 
 def full(topic):
@@ -73,11 +79,7 @@ class Admin:
         self.url = f"http://127.0.0.1:{server.ports['http']}"
 
     def request(self, method, path, data=None):
-        request = urllib.request.Request(
-            f"{self.url}/{path}", data, {"Content-Type": "application/json"}, method=method
-        )
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=PATIENCE) as response:
-            return response.read()
+        return _HTTP.request(method, f"{self.url}/{path}", content=data).raise_for_status().content
 
     def call(self, method, path, body=None):
         data = None if body is None else json.dumps(body).encode()
