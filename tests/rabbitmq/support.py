@@ -36,6 +36,14 @@ def manage(server, method, path, **body):
     return reply.json() if reply.content else None
 
 
+def has_alarm(server):
+    try:
+        manage(server, "GET", "health/checks/alarms")
+    except httpx.HTTPStatusError as error:
+        return error.response.status_code == 503
+    return False
+
+
 class Recorder:
     def __init__(self, failures=0):
         self.failures = failures

@@ -10,7 +10,7 @@ import pytest
 import redeliver
 from redeliver import Message, PublishError, RedeliveryPolicy
 from redeliver_kombu.rabbitmq import RabbitMQOptions
-from tests.rabbitmq.support import Recorder, control, manage
+from tests.rabbitmq.support import Recorder, control, has_alarm
 from tests.waiting import until
 
 pytestmark = pytest.mark.broker("rabbitmq")
@@ -83,7 +83,7 @@ def test_a_memory_alarm_holds_up_no_ack_or_receive(server, broker, stranger, nam
     ):
         control(server, "set_vm_memory_high_watermark", "0")
         try:
-            until(lambda: manage(server, "GET", "nodes")[0]["mem_alarm"], pause=0.2)
+            until(lambda: has_alarm(server))
             worker = stack.enter_context(
                 patient.worker(
                     name, handle, policy=policy, prefetch=50, on_event=lambda event: events.append(event.kind)
