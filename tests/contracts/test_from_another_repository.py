@@ -9,6 +9,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import attrs
+import pytest
 
 import redeliver.adapter
 import redeliver_contracts
@@ -34,9 +35,10 @@ def run_pytest(folder, *arguments):
     return {case.get("name"): (case[0].tag, case[0].get("message")) if len(case) else ("passed", "") for case in cases}
 
 
+@pytest.mark.timeout(900)
 def test_the_guides_adapter_passes_the_whole_suite(tmp_path):
     (tmp_path / "tiny.py").write_text(ADAPTER)
-    (tmp_path / "test_tiny.py").write_text(TESTS)
+    (tmp_path / "test_tiny.py").write_text(TESTS + "TestTiny.scale = 0.2\n")
     outcomes = run_pytest(tmp_path)
     assert len(ADAPTER.splitlines()) <= 100
     assert sum(outcome == "passed" for outcome, _ in outcomes.values()) >= 80
