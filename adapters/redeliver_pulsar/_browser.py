@@ -85,7 +85,7 @@ class PulsarBrowser(Browser):
                 with letter.receipt.feed.open() as consumer:
                     if not consumer.is_connected():
                         raise _interrupted()
-                    consumer.acknowledge(letter.receipt.id)
+                    consumer.acknowledge(letter.receipt.message)
                 self._removed_from.add(letter.receipt.feed)
 
     def close(self) -> None:

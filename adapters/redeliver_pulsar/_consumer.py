@@ -124,11 +124,11 @@ class PulsarConsumer(Consumer):
             native and not _wire.resume(delivery, native, self._plan, on_retry_topic=on_retry_topic)
         ):
             self._acked_early.discard(receipt.position)
-            feed.consumer.acknowledge(receipt.id)
+            feed.consumer.acknowledge(receipt.message)
             return
         if held := self._held.get(receipt.position):
             # The consumer has subscribed again, and the broker sends once more what the worker still has.
-            held.receipt.id, held.receipt.consumer = receipt.id, receipt.consumer
+            held.receipt.message, held.receipt.consumer = message, receipt.consumer
             return
         if self._ordered and delivery.key is None:
             delivery.key = _wire.ordering_key(message)
@@ -168,7 +168,7 @@ class PulsarConsumer(Consumer):
     def _ack(self, feed: Feed, receipts: list[_wire.Receipt]) -> None:
         with feed.open() as consumer:
             for receipt in receipts:
-                consumer.acknowledge(receipt.id)
+                consumer.acknowledge(receipt.message)
                 self._held.pop(receipt.position, None)
                 if receipt.consumer is not consumer:
                     self._acked_early.add(receipt.position)

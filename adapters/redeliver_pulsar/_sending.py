@@ -12,8 +12,8 @@ import queue
 import time
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
-import attrs
 import pulsar
 
 from redeliver import BrokerUnavailable, MessageTooLarge, PublishError, PublishUnknown, RedeliverError
@@ -33,8 +33,7 @@ _NO_ROOM = (pulsar.Result.ProducerQueueIsFull, pulsar.Result.MemoryBufferIsFull)
 _CUT_OFF = (None, pulsar.Result.AlreadyClosed)
 
 
-@attrs.frozen
-class _Needs:
+class _Needs(NamedTuple):
     """A `Format` whose schema has not been fetched yet."""
 
     schema: tuple[str, int] | None

@@ -43,6 +43,7 @@ _NULL, _RAW_KEY, _RAW_ORDERING_KEY, _ENCRYPTION_KEY = _FOR_IMPORT = tuple(
     f"{Header.PREFIX}pulsar_{name}" for name in ("null", "key", "ordering_key", "encryption_key")
 )
 _is_plain = frozenset({_COUNT, _TOPIC, _STAMP, _VERSION, _BORROWED, Header.FAILURES, *_ESCAPED.values()}).isdisjoint
+_is_sent_as_it_is = frozenset({*_NATIVE, *_FOR_IMPORT, Header.FAILURES}).isdisjoint
 
 PROPERTIES = frozenset({"timestamp", "ordering_key", "schema_version"})
 LOCKED = (
@@ -254,7 +255,8 @@ def refusal(outgoing: Outgoing) -> str | None:
     """Why this can't be sent, if so."""
     if outgoing.original is not None and outgoing.original.receipt.locked:
         return LOCKED
-    fields = outgoing.properties or {}
+    if not (fields := outgoing.properties):
+        return None
     if type(version := fields.get("schema_version", 0)) is not int or not 0 <= version < 2**63:
         return "the property schema_version must be a whole number from 0 on"
     if not isinstance(key := fields.get("ordering_key", ""), str) or key != key.encode(errors="replace").decode():
@@ -263,6 +265,8 @@ def refusal(outgoing: Outgoing) -> str | None:
 
 
 def _properties(outgoing: Outgoing, plan: Plan | None) -> dict[str, str]:
+    if plan is None and _is_sent_as_it_is(outgoing.headers):
+        return outgoing.headers
     properties = escape_headers(outgoing.headers, _ESCAPED, prefix=_ESCAPE)
     for name in _FOR_IMPORT:
         properties.pop(name, None)
@@ -293,7 +297,7 @@ def build(outgoing: Outgoing, plan: Plan | None, tick: float, *, borrowed_schema
     """The message to send. A copy keeps its original's native fields."""
     properties = _properties(outgoing, plan)
     if borrowed_schema:
-        properties[_BORROWED] = "1"
+        properties = {**properties, _BORROWED: "1"}
     fields = outgoing.properties or {}
     body = None if not outgoing.body and _NULL in outgoing.headers else outgoing.body
     key = _unless_edited(outgoing.key, outgoing.headers.get(_RAW_KEY))
