@@ -35,6 +35,12 @@ _IncludeForeign = Annotated[
 _WHERE_ELSE = "if you expected some, use the workers' --broker, --subscription and --policy"
 
 
+def _check_rate(rate: float | None) -> float | None:
+    if rate is not None and not 0.001 <= rate < math.inf:
+        raise ConfigurationError("--rate must be a number of messages a second, 0.001 or more")
+    return rate
+
+
 @app.command("summary")
 @with_selection
 def summary(selection: Selection) -> None:
@@ -95,14 +101,14 @@ def redrive(
     selection: Selection,
     include_foreign: _IncludeForeign = False,
     dry_run: _DryRun = False,
-    rate: Annotated[float | None, typer.Option(metavar="N", help="At most N messages a second.")] = None,
+    rate: Annotated[
+        float | None, typer.Option(metavar="N", callback=_check_rate, help="At most N messages a second.")
+    ] = None,
 ) -> None:
     """Send dead letters back for a fresh set of attempts.
 
     They go only to the subscription that failed them, each once. Stopping it at any moment loses nothing.
     """
-    if rate is not None and not 0.001 <= rate < math.inf:
-        raise ConfigurationError("--rate must be a number of messages a second, 0.001 or more")
     if dry_run:
         return _rehearse(selection, "redrive", include_foreign)
     total = _count(selection, include_foreign).total() if sys.stderr.isatty() else None

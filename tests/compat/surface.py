@@ -9,9 +9,13 @@ import inspect
 import sys
 from pathlib import Path
 
+import attrs
 import typer
 
+import redeliver
 from redeliver._cli._app import app
+from redeliver_console import Console
+from redeliver_console._query import Query
 from tests.compat import packages
 
 LIST = Path(__file__).with_name("surface.txt")
@@ -94,8 +98,17 @@ def of_command(name, command):
         yield from of_command(f"{name} {word}", subcommand)
 
 
+def of_console():
+    """People keep and share the addresses of pages. Forms are made and read by the same release."""
+    with redeliver.connect("memory://") as broker, Console(broker) as console:
+        pages = [route for route in console._app.routes if "GET" in getattr(route, "methods", ())]
+    yield from (f"console GET {page.path}" for page in pages if page.path != "/counts" and "{" not in page.path)
+    yield from (f"console ?{name}=" for name in attrs.fields_dict(Query))
+
+
 def current():
     facts = set(of_command("$ redeliver", typer.main.get_command(app)))
+    facts.update(of_console())
     project = packages.PYPROJECT["project"]
     facts |= {f"extra {extra}" for extra in project["optional-dependencies"]}
     facts |= {f"entry point {group} {name}" for group, names in project["entry-points"].items() for name in names}

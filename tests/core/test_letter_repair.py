@@ -247,3 +247,29 @@ def test_memory_counts_each_state_and_looking_makes_nothing(clock):
         broker._adapter.consume(broker._route("a", None, None, None), 1).receive(1, 0)
         assert broker.stats("a") == Stats(ready=2, in_flight=1, waiting=1, dead=1)
         assert (letters.exists(), broker.sources()) == (True, [("a", None)])
+
+
+# Spelt out, and never to be edited: a file in this format may be the only copy of its letters.
+FILE_IN_FORMAT_1 = """{"format": 1, "letters": [
+{"id": "order-7", "source": "q", "subscription": null, "foreign": false, "reason": "expired", "attempts": 2, \
+"error_type": "KeyError", "error_message": "'sku'", "call_site": "app.py:1 in post", "host": "h", \
+"first_failed_at": "2026-03-01T12:00:00+00:00", "failed_at": "2026-03-01T12:00:00+00:00", "edited_at": null, \
+"id_is_stable": true, "key": "42", "content_type": "text/plain", "body": "/w==", "body_encoding": "base64", \
+"headers": {"raw": "x"}, "typed_headers": {"raw": ["bytes", "eA=="]}, \
+"properties": {"timestamp": "2026-03-01T12:00:00+00:00"}, \
+"typed_properties": {"timestamp": ["time", "2026-03-01T12:00:00+00:00"]}, "last_error": "E", "traceback": "T"}
+], "count": 1}
+"""
+
+
+def test_a_file_in_format_1_opens(clock, tmp_path):
+    (tmp_path / "saved.json").write_text(FILE_IN_FORMAT_1)
+    with connect_with(Typed, clock) as broker:
+        broker.dead_letters("q").restore(tmp_path / "saved.json")
+        (letter,) = broker.dead_letters("q")
+    known = {"id": "order-7", "key": "42", "content_type": "text/plain", "source": "q", "last_error": "E"}
+    errors = {"error_type": "KeyError", "error_message": "'sku'", "call_site": "app.py:1 in post", "traceback": "T"}
+    message = Message(b"\xff", headers={"raw": b"x"}, attempt=2, **known)
+    times = {"first_failed_at": NOON, "failed_at": NOON}
+    assert letter == redeliver.DeadLetter(message=message, reason="expired", attempts=2, host="h", **errors, **times)
+    assert letter.message.properties == {"timestamp": NOON}

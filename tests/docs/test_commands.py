@@ -76,7 +76,8 @@ def test_shell_blocks_use_real_commands_and_flags(page):
 
 def test_the_reference_has_every_command_and_flag():
     for command, flags in FLAGS.items():
-        reference = (ROOT / "docs" / ("running.md" if command == "run" else "operations.md")).read_text()
+        pages = ["operations.md", "running.md"] if command == "run" else ["operations.md"]
+        reference = "".join((ROOT / "docs" / page).read_text() for page in pages)
         assert f"redeliver {command}" in reference
         if command != "export":  # It has a page of its own.
             assert [flag for flag in flags if not re.search(rf"`{flag}(?![\w-])", reference)] == [], command
