@@ -209,6 +209,10 @@ def test_tls_a_required_password_and_a_server_that_is_full_or_refuses_writes(cap
         assert round_trip(server.tls_url, route, ca_file=server.ca_file) == [b"x"]
         plain_scheme = server.tls_url.replace("rediss", "redis")
         assert round_trip(plain_scheme, route, ssl={"ssl_cert_reqs": ssl.CERT_REQUIRED, "ssl_ca_certs": server.ca_file})
+        # Only a client that got through TLS and the login can learn that this server is no sentinel.
+        as_sentinel = f"sentinel://127.0.0.1:{server.ports['tls']}?master_name=x&tls=true&ca_file={server.ca_file}"
+        assert "unknown command" in refusal(ConfigurationError, as_sentinel, sentinel_password=SECRET)
+        assert "sentinel_password" in refusal(AuthenticationError, as_sentinel)
         assert "ssl_ca_certs" in refusal(BrokerUnavailable, server.tls_url)
         assert "password" in refusal(AuthenticationError, f"redis://127.0.0.1:{server.ports['redis']}")
         assert "appendonly yes" in adapter.explain(route)["durability"]

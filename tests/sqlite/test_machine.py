@@ -9,6 +9,7 @@ import time
 
 import pytest
 
+import redeliver
 from redeliver_sqlite import SQLiteAdapter
 from tests.sqlite.support import bodies, check_a_forked_child_holds_nothing, new_route, put, take
 from tests.waiting import until
@@ -56,6 +57,24 @@ def test_after_a_reboot_the_wall_clock_decides_and_an_earlier_step_is_allowed_fo
     assert bodies(consume(route).receive(5, 0)) == [b"sooner"]
 
 
+@on_linux
+@pytest.mark.parametrize("seconds", [-3600, 3600])
+def test_a_workers_retry_keeps_its_delay_through_a_step(broker_url, step, seconds):
+    calls = []
+
+    def fail_once(message):
+        calls.append(time.monotonic())
+        if message.attempt == 1:
+            raise redeliver.Retry(1)
+
+    with redeliver.connect(broker_url) as broker, broker.worker("orders", fail_once) as worker:
+        broker.publish("orders", b"x")
+        until(lambda: worker.health().retried)
+        step(seconds)
+        until(lambda: len(calls) == 2)
+    assert calls[1] - calls[0] >= 1
+
+
 def test_no_other_connection_can_write_during_a_checkpoint_and_the_log_stays_short(adapter, path):
     def try_to_write(statement):
         if "wal_checkpoint" in statement:
@@ -92,7 +111,10 @@ def drain(count):
 def run(program, url, *wrapper):
     start = f"""
 import contextlib, os, resource, signal
+import redeliver
 from redeliver import PublishError
+from redeliver.adapter import Stats
+from tests.waiting import until
 from redeliver_sqlite import SQLiteAdapter
 from tests.sqlite.support import new_route, outgoing, put, take
 url, route = {url!r}, new_route(source="orders")
@@ -135,7 +157,10 @@ if {filler == "publisher"}:
 with contextlib.suppress(OSError), open(url[10:] + ".filler", "wb", buffering=0) as file:
     while True:
         file.write(bytes(4096))
-assert drain(count) == [(bytes(1000), 0)] * count
+handled = []
+with redeliver.connect(url) as broker, broker.worker("orders", handled.append, state_dir=url[10:] + ".state"):
+    until(lambda: broker.stats("orders") == Stats(ready=0, in_flight=0, waiting=0, dead=0))
+assert [message.body for message in handled] == [bytes(1000)] * count
 """
     run(program, broker_url, *small_disk)
 

@@ -18,6 +18,7 @@ from redeliver_kombu.redis._client import Client
 from redeliver_kombu.redis._layout import Keys, to_delivery
 
 _TURN_POLL = 0.005
+_LONGEST_TURN = 10_000  # Milliseconds. A redrive that is killed in its turn holds up the next one for this long.
 
 
 @attrs.frozen
@@ -63,7 +64,7 @@ class RedisBrowser(Browser):
     def copying(self, copies: Sequence[tuple[Letter, Outgoing]], destination: str) -> Iterator[list[int]]:
         """Say which letters to copy, so that two redrives at once send each letter once. They take turns at this."""
         pairs = [(letter.item, _sha1(destination.encode() + copy.body)) for letter, copy in copies]
-        turn = (self._name, copies[0][0].list, round(self._client.settings.lease * 1000))
+        turn = (self._name, copies[0][0].list, _LONGEST_TURN)
         arguments = [part for pair in pairs for part in pair]
         while (wanted := self._client.script(_scripts.START_COPYING, self._keys, *turn, *arguments)) is None:
             time.sleep(_TURN_POLL)
