@@ -32,7 +32,7 @@ class Actions:
     def refresh(self, request: Request) -> Response:
         source = self._sources.find(request.query_params)
         (stats,) = self._sources.stats([source], fresh=True)
-        self._reader.scan(source, stats.value.dead if stats.value else None, again=True)
+        self._reader.scan(source, stats.value.dead if stats.value else None, again=lambda scan: True)
         page = "/letters" if _form(request).get("tab") == "letters" else "/source"
         return redirect(request, page, source.address, Query.read(request.query_params).address)
 

@@ -146,12 +146,16 @@ class Pages:
         name = re.sub(r"[^\w.-]+", "-", job.source.name, flags=re.ASCII)
         return FileResponse(job.file, filename=f"{name}-dead-letters-{moment(job.ended_at, '%Y%m%d-%H%M%S')}.json")
 
-    def _open(self, request: Request, *, as_it_is: bool = False) -> tuple[Scan, dict[str, Any]]:
+    def _open(self, request: Request, *, on_suspicion: bool = True) -> tuple[Scan, dict[str, Any]]:
         source, polled = self._sources.find(request.query_params), "x-poll" in request.headers
         (stats,) = self._sources.stats([source], fresh=not polled)
-        scan = self._reader.scan(source, _dead(stats), again=False if polled or as_it_is else None)
-        if scan.error and scan.broker_was_down and stats.value is not None:
-            scan = self._reader.scan(source, _dead(stats), again=True)
+
+        def again(scan: Scan) -> bool:
+            if polled:
+                return bool(scan.error) and scan.broker_was_down and stats.value is not None
+            return scan.needs_repeating(_dead(stats), on_suspicion=on_suspicion)
+
+        scan = self._reader.scan(source, _dead(stats), again=again)
         scan.ended.wait(_PATIENCE)
         return scan, self._about(request, source, scan, stats)
 
@@ -175,11 +179,11 @@ class Pages:
     def _find_letter(self, request: Request) -> tuple[dict[str, Any] | None, dict[str, Any]]:
         """By its id and its time, which mean the same after a restart. The serial tells exact twins apart."""
         parameters = request.query_params
-        for as_it_is in (True, False):  # A letter that the console has is no reason to read the broker again.
-            scan, values = self._open(request, as_it_is=as_it_is)
+        for on_suspicion in (False, True):  # A letter that the console has is no reason to read the broker again.
+            scan, values = self._open(request, on_suspicion=on_suspicion)
             found = scan.snapshot.serials_of(parameters.get("id", ""))
             exact = [serial for serial, at in found if parameters.get("at") == (at and f"{at:.3f}")]
-            if exact or values["reading"]:
+            if exact or values["reading"] or scan.error:
                 break
         serials = [serial for serial in exact if str(serial) == parameters.get("n")] or exact
         if not serials and not values["reading"]:

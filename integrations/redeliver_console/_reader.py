@@ -12,7 +12,7 @@ import threading
 import time
 import weakref
 from collections import Counter, OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -60,12 +60,15 @@ class Scan:
     def differs_from(self, dead: int | None) -> bool:
         return self.outdated or (None not in (dead, self.expected) and dead != self.expected)
 
-    def needs_repeating(self, dead: int | None) -> bool:
-        """A long scan is not repeated for each new letter, or nobody could page through a list that grows."""
+    def needs_repeating(self, dead: int | None, *, on_suspicion: bool) -> bool:
+        """A long scan is not repeated for each new letter, or nobody could page through a list that grows.
+
+        Letters can come and go while the count stays the same. `on_suspicion` repeats a quick scan for that too.
+        """
         age = time.time() - self.read_at
         if self.error or self.unknown or self.outdated or age > _OLD:
             return True
-        return self.took < _QUICK and (self.differs_from(dead) or age > _FRESH)
+        return self.took < _QUICK and (self.differs_from(dead) or (on_suspicion and age > _FRESH))
 
 
 class Reader:
@@ -79,17 +82,15 @@ class Reader:
         self._turns: weakref.WeakValueDictionary[object, threading.Semaphore] = weakref.WeakValueDictionary()
         self._actions: Counter[object] = Counter()
 
-    def scan(self, source: Source, dead: int | None, *, again: bool | None = None) -> Scan:
-        """The source's latest scan. With `again` left out, a new one starts if that is worth its cost."""
+    def scan(self, source: Source, dead: int | None, *, again: Callable[[Scan], bool]) -> Scan:
+        """The source's latest scan. A new one starts if there is none, or if `again` says so of one that has ended."""
         with self._lock:
             scan = self._latest.get(source)
-            if scan is not None and scan.id in self._scans:
-                if again is None:
-                    again = scan.needs_repeating(dead)
-                # A new scan would have to wait for a running action, and all tabs would be empty meanwhile.
-                if not again or not scan.ended.is_set() or self._actions[self._place(source)]:
-                    self._scans.move_to_end(scan.id)
-                    return scan
+            # A new scan would have to wait for a running action, and all tabs would be empty meanwhile.
+            busy = self._actions[self._place(source)]
+            if scan is not None and scan.id in self._scans and (busy or not scan.ended.is_set() or not again(scan)):
+                self._scans.move_to_end(scan.id)
+                return scan
             self._latest[source] = scan = Scan(source, dead)
             self._scans[scan.id] = scan
             while len(self._scans) > _MOST_KEPT:

@@ -6,7 +6,6 @@ import functools
 import math
 import sys
 from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -16,13 +15,14 @@ import typer
 import redeliver
 from redeliver import ConfigurationError, DeadLetter, RedeliverError
 from redeliver._cli import _options as shared
+from redeliver._cli._changing import change, confirm, count_chosen, mention_foreign
 from redeliver._cli._editing import edited_body, read_body
 from redeliver._cli._letters import is_foreign, print_letter, print_rows
 from redeliver._cli._output import counted, print_json, progress, say, streamed_json, warn, write
 from redeliver._cli._selection import Selection, SourceArgument, with_selection
 from redeliver._cli._sources import AppOption, Scope, check_subscription
 from redeliver._cli._summary import Summary
-from redeliver._cli._text import conceal, explain_error, plain
+from redeliver._cli._text import conceal, explain_error
 from redeliver._letter_file import check_is_new
 from redeliver._letter_records import to_record
 
@@ -111,9 +111,9 @@ def redrive(
     """
     if dry_run:
         return _rehearse(selection, "redrive", include_foreign)
-    total = _count(selection, include_foreign).total() if sys.stderr.isatty() else None
+    total = count_chosen(selection, include_foreign).total() if sys.stderr.isatty() else None
     act = functools.partial(selection.view.redrive, rate=rate)
-    _change(selection, act, "Redriving", "Redrove", total, include_foreign)
+    change(selection, act, "Redriving", "Redrove", total, include_foreign)
 
 
 @app.command("purge")
@@ -135,7 +135,7 @@ def purge(
     total, missed = None, None
     if not yes:
         # The answer covers the letters that were counted: not those that came since, or that another reader held.
-        counts = _count(selection, include_foreign)
+        counts = count_chosen(selection, include_foreign)
         missed, total = selection.view.truncated, counts.total()
         if missed and not total:
             selection.check_complete()
@@ -143,10 +143,10 @@ def purge(
             warn(f"there may be more, which will stay: {missed}")
         if total:
             fate = "for good" if save is None else f"after saving them to {save}"
-            _confirm(f"Delete {counted(total, 'dead letter')} of {selection.place} {fate}?")
+            confirm(f"Delete {counted(total, 'dead letter')} of {selection.place} {fate}?")
         selection.only, selection.limit = counts, total
     act = functools.partial(selection.view.purge, save=save)
-    _change(selection, act, "Purging", "Purged", total, include_foreign, missed=missed, saved_to=save)
+    change(selection, act, "Purging", "Purged", total, include_foreign, missed=missed, saved_to=save)
 
 
 @app.command("edit")
@@ -170,7 +170,7 @@ def edit(
     def send(new: bytes) -> None:
         selection.only, selection.limit = Counter([hash(letter)]), 1
         act = functools.partial(selection.view.redrive, edit=lambda old: attrs.evolve(old.message, body=new))
-        _change(selection, act, "Redriving", "Edited and redrove", 1, include_foreign)
+        change(selection, act, "Redriving", "Edited and redrove", 1, include_foreign)
 
     if body is not None:
         send(body)
@@ -254,75 +254,4 @@ def _rehearse(selection: Selection, verb: str, foreign: bool) -> None:
     count = _list(selection, foreign=foreign, dry_run=True)
     if not selection.as_json:
         say(f"Would {verb} {counted(count, 'dead letter')} of {selection.place}.")
-    _mention_foreign(selection)
-
-
-def _count(selection: Selection, foreign: bool) -> Counter[int]:
-    """The hashes of the chosen letters."""
-    counts: Counter[int] = Counter()
-    with selection.letters(foreign=foreign) as letters, progress("Counting", None) as advance:
-        for count, letter in enumerate(letters, 1):
-            counts[hash(letter)] += 1
-            if count % 100 == 0:
-                advance(100)
-    return counts
-
-
-def _confirm(question: str) -> None:
-    print(f"{plain(conceal(question))} [y/N] ", end="", file=sys.stderr, flush=True)
-    answer = sys.stdin.readline() if sys.stdin else ""
-    if not (answer.endswith("\n") and sys.stdin.isatty()):
-        print(file=sys.stderr)
-    if answer.strip().lower() not in ("y", "yes"):
-        raise RedeliverError("nothing was deleted" + ("" if answer else "; with nobody to ask, pass --yes"))
-
-
-def _change(
-    selection: Selection,
-    act: Callable[..., int],
-    doing: str,
-    did: str,
-    total: int | None,
-    foreign: bool,
-    *,
-    missed: str | None = None,
-    saved_to: Path | None = None,
-) -> None:
-    """`missed` is why the count that came before was incomplete."""
-    done = 0
-
-    def on_progress(count: int) -> None:
-        nonlocal done
-        done += count
-        advance(count)
-
-    try:
-        with progress(doing, total) as advance:
-            for _ in selection.tries() if selection.limit != 0 else ():
-                # The chooser keeps foreign letters out in the view's place, so that it can count them.
-                where = selection.chooser(foreign=foreign)
-                act(where=where, include_foreign=True, limit=selection.limit, on_progress=on_progress)
-                if done:  # A second pass would also take those that have failed again.
-                    break
-    except (Exception, KeyboardInterrupt) as error:
-        cause = conceal(explain_error(error))
-        if selection.as_json:
-            print_json({"count": done, "dry_run": False, "error": cause})
-        elif done:
-            say(f"{did} {counted(done, 'dead letter')} before it stopped; run it again for the rest.")
-        raise
-    selection.view.truncated = selection.view.truncated or missed
-    if selection.as_json:
-        print_json({"count": done, "dry_run": False, "truncated": selection.view.truncated})
-    else:
-        saved = f" They are in {saved_to}." if saved_to and done else ""
-        say(f"{did} {counted(done, 'dead letter')} of {selection.place}.{saved}")
-    _mention_foreign(selection)
-    selection.check_complete()
-    if not done and selection.where.ids:
-        raise RedeliverError(f"{selection.nothing()}; `redeliver dlq list` has their ids")
-
-
-def _mention_foreign(selection: Selection) -> None:
-    if selection.foreign_left:
-        warn(f"left {counted(selection.foreign_left, 'foreign letter')} alone; see --include-foreign", "note", "dim")
+    mention_foreign(selection)

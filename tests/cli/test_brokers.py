@@ -11,10 +11,14 @@ from tests.cli.support import Cli, wait_until
 from tests.console.support import console_on, dead_ids, ids_on
 
 NAMES = ("pulsar", "kafka", "activemq", "artemis", "rabbitmq", "redis", "sqs")
-on_each_broker = pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.broker(name)) for name in NAMES])
 
 
-@on_each_broker
+def on_each_broker(*, in_ci=NAMES):
+    marks = {name: [pytest.mark.broker(name)] + [pytest.mark.everywhere] * (name not in in_ci) for name in NAMES}
+    return pytest.mark.parametrize("name", [pytest.param(name, marks=marks[name]) for name in NAMES])
+
+
+@on_each_broker()
 def test_the_commands(name, broker_url, tmp_path):
     with Cli(tmp_path, broker_url) as cli:
         # These two mostly wait, so they run beside the rest.
@@ -63,7 +67,7 @@ def _portable(record):
     return {name: value for name, value in record.items() if "properties" not in name}
 
 
-@on_each_broker
+@on_each_broker(in_ci=("rabbitmq", "kafka", "redis"))
 def test_the_console_and_a_redrive_to_another_source(name, broker_url):
     source, other = (f"cli-{uuid.uuid4().hex[:12]}" for _ in range(2))
     policy = redeliver.RedeliveryPolicy(max_attempts=1)

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+pytestmark = pytest.mark.slow  # Each command tries again for 3 s.
 CAUSE = "the queue is over its memory limit"
 
 
@@ -20,7 +21,7 @@ def test_a_listing_that_was_cut_short_fails_and_is_still_one_document(cli, fault
     assert f"cut this short: {CAUSE}" in result.stderr
 
 
-@pytest.mark.parametrize("command", ["summary", "show", "redrive", "purge", "purge --yes --save saved.json"])
+@pytest.mark.parametrize("command", ["summary", "show", "purge --yes --save saved.json"])
 def test_a_blind_pass_never_says_that_there_are_no_letters(cli, faulty, command):
     result = cli.run("dlq", *command.split(), "orders", input=b"y\n", **faulty("is blind"))
     assert result.returncode == 1

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from redeliver.adapter import Stats
 from tests.console.support import dead_ids, ids_on, numbered
 from tests.waiting import until
 
@@ -121,6 +122,35 @@ def test_a_blind_pass_is_never_shown_as_no_letters_or_as_a_download(stage, bury,
         blind = visitor.read("/source", source="orders")
     assert ("another reader holds" in download.text, "Save the file" in download.text) == (True, False)
     assert ("This list is incomplete" in blind.text, "No dead letters" in blind.text) == (True, False)
+
+
+def test_a_link_to_a_letter_says_when_it_has_gone_or_failed_again(broker, bury, visitor):
+    bury([{"id": "a"}])
+    address = visitor.follow(visitor.read("/letters", source="orders"), "a").url
+    broker.dead_letters("orders").purge()
+    until(lambda: "This letter is not here" in visitor.read(address).text)
+    bury([{"id": "a", "failed_at": "2026-03-02T02:00:00Z"}])
+    until(lambda: "another failure of the same message" in visitor.read(address).text)
+
+
+def test_a_broker_that_can_not_list_or_count_still_shows_its_letters(stage, bury, visitor, monkeypatch):
+    bury([{"id": "a"}])
+    monkeypatch.setattr(stage, "sources", lambda: None)
+    monkeypatch.setattr(stage, "stats", lambda route: Stats())
+    until(lambda: "Open one by name" in visitor.get("/").text)
+    page = until(
+        lambda: (page := visitor.read("/letters", source="orders")).text.count(">unknown</span>") == 4 and page
+    )
+    assert ids_on(page) == ["a"]
+
+
+def test_a_body_that_is_kept_only_in_part_is_not_edited_and_is_sent_whole(broker, bury, visitor):
+    body = "x" * 2**20 + "the end"
+    bury([{"id": "a", "body": body}])
+    assert "saw only the start of 1" in visitor.read("/letters", source="orders", q="the end").text
+    assert "too large to edit" in visitor.read("/edit", source="orders", id="a").text
+    visitor.finish(visitor.submit(visitor.read("/letter", source="orders", id="a"), "redrive:", do="redrive:selected"))
+    assert taken(broker) == [body.encode()]
 
 
 def test_a_mistyped_source_is_unknown_and_is_not_made(broker, visitor):
