@@ -243,9 +243,9 @@ _ARTEMIS_ROLES = (
 SERVERS = {
     "activemq": _CLASSIC_6,
     "activemq-stock": Classic("6.3.3", spring="7.0.9", stock=True),
+    "activemq-5": Classic("5.18.3", spring="5.3.39", max_frame_size=100 * 2**20),
     "artemis": _ARTEMIS_2,
 }
-EXTRA_SERVERS = {"activemq-5": Classic("5.18.3", spring="5.3.39", max_frame_size=100 * 2**20)}
 CLUSTERS = {
     "activemq-pair": _Pair(_CLASSIC_6, waiting="is locked by another server", roles=(_CLASSIC_ROLE, _CLASSIC_ROLE)),
     "artemis-pair": _Pair(_ARTEMIS_2, waiting="testbed: standby", roles=_ARTEMIS_ROLES),

@@ -179,7 +179,6 @@ def test_wildcards_written_by_hand_are_accepted_and_an_export_overrides_them():
         assert litter(server, "orders") == []
 
 
-@pytest.mark.broker("activemq-5")  # the one for which the testbed has the authorization jar
 def test_the_documented_permissions_are_enough_and_a_missing_one_is_named():
     both = 'read="full,limited" write="full,limited" admin="full,limited"'
     entries = [
@@ -194,7 +193,7 @@ def test_the_documented_permissions_are_enough_and_a_missing_one_is_named():
       <authorizationPlugin><map><authorizationMap><authorizationEntries>
         {"".join(f"<authorizationEntry {entry}/>" for entry in entries)}
       </authorizationEntries></authorizationMap></map></authorizationPlugin>"""
-    with start_classic("activemq-5", parse(classic_xml(POLICY, "orders")), plugins=security) as server:
+    with start_classic("activemq", parse(classic_xml(POLICY, "orders")), plugins=security) as server:
         full, limited = (server.url.replace("//", f"//{user}:secret@") for user in ("full", "limited"))
         declare(full, "orders")
         with pytest.raises(AuthenticationError, match=r"probe needs .*ActiveMQ\.Scheduler\.Management"):

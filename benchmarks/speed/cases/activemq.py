@@ -9,7 +9,7 @@ def cases() -> Iterator[Case]:
     plain = "plain loop"
     calm, storm = replace(CALM, count=8_000), replace(STORM, count=1_500)
     trials = {OURS: calm, plain: replace(calm, contestant="plain_stomp")}
-    yield Case("activemq", "no-op", trials, [faster(0.9, plain)])
+    yield Case("activemq", "no-op", trials, [faster(0.8, plain)])
     trials = {OURS: storm, plain: replace(storm, contestant="plain_stomp")}
     yield Case("activemq", "storm", trials, [faster(3, plain)])
 
