@@ -58,7 +58,8 @@ class KafkaConsumer(Consumer):
             if taken or left <= 0:
                 return taken
             due = min((partition.next_due() for partition in self._member.serving), default=math.inf)
-            wait = max(min(left, due - time.monotonic(), _POLL_EVERY if self._hopping else _LONGEST_WAIT), 0.001)
+            busy = self._hopping or self._member.overdue
+            wait = max(min(left, due - time.monotonic(), _POLL_EVERY if busy else _LONGEST_WAIT), 0.002)
 
     def ack(self, deliveries: Sequence[Delivery]) -> None:
         for delivery in deliveries:
@@ -101,7 +102,7 @@ class KafkaConsumer(Consumer):
     def _take(self, limit: int) -> list[Delivery]:
         """Retries and fresh messages take turns to go first, and so do the partitions of each."""
         loaded = [p for p in self._member.serving if p.fetched or p.timers or p.paused]
-        if not loaded:
+        if not loaded or self._member.overdue:
             return []
         self._turn += 1
         retries = [partition for partition in loaded if partition.topic == self._retry_topic]

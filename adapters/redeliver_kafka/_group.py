@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import os
 import time
 from collections.abc import Iterable, Sequence
@@ -28,6 +29,7 @@ log = logging.getLogger("redeliver.kafka")
 _Place = tuple[str, int]
 
 _COMMIT_EVERY = 0.05
+_SLOW_COMMIT = 0.25
 _BATCH = 500
 _SOURCE_BYTES, _LEAST_BYTES, _MOST_BYTES, _RUNG_BYTES = 32 * 2**20, 2**18, 4 * 2**20, 2**20
 _CORRUPT = (KafkaError._BAD_COMPRESSION, KafkaError._BAD_MSG, KafkaError._NOT_IMPLEMENTED)
@@ -50,6 +52,7 @@ class Member:
         self._rebalances = 0
         self._committing: list[Partition] = []
         self._commit_at = 0.0
+        self._overdue_at = math.inf
         self._source_bytes = _SOURCE_BYTES
         self._with_metadata = True
         self._failure: RedeliverError | None = None
@@ -63,6 +66,11 @@ class Member:
     @property
     def connected(self) -> bool:
         return self._failure is None
+
+    @property
+    def overdue(self) -> bool:
+        """Commits are not getting through, so whatever is handled now is likely to be handled again."""
+        return time.monotonic() > self._overdue_at
 
     def poll(self, timeout: float) -> None:
         """Sort what the client has fetched into the partitions. Wait up to `timeout` for the first record."""
@@ -158,7 +166,9 @@ class Member:
         for partition in self.serving:
             partition.catch_up()
         if not (changed := self._changed()):
+            self._overdue_at = math.inf
             return
+        self._overdue_at = min(self._overdue_at, time.monotonic() + _SLOW_COMMIT)
         offsets = []
         for partition in changed:
             checkpoint = partition.checkpoint(self._name)
@@ -178,6 +188,8 @@ class Member:
         self._record(error, offsets)
 
     def _record(self, common: KafkaError | None, offsets: Sequence[TopicPartition]) -> None:
+        if any((result.error or common) is None for result in offsets):
+            self._overdue_at = math.inf
         for result in offsets:
             place, error = (result.topic, result.partition), result.error or common
             partition = self._partitions.get(place)

@@ -15,9 +15,14 @@ from confluent_kafka import (
 )
 from confluent_kafka.admin import AdminClient, ConfigResource, NewTopic, OffsetSpec
 
+import testbed
 from tests.waiting import until
 
 QUICK = {"session.timeout.ms": 3000}
+
+
+def proxy_to(server):
+    return testbed.Proxy(f"kafka://127.0.0.1:{server.ports['behind_proxy']}", port=server.ports["proxy"])
 
 
 class Native:

@@ -11,7 +11,7 @@ import redeliver
 from redeliver.adapter import Route
 from redeliver_kafka import KafkaAdapter
 from redeliver_kafka._offsets import Checkpoint
-from tests.kafka.support import QUICK, Calls
+from tests.kafka.support import QUICK, Calls, proxy_to
 from tests.waiting import until
 
 pytestmark = pytest.mark.broker("kafka")
@@ -22,9 +22,9 @@ def numbers(count):
 
 
 @contextlib.contextmanager
-def consuming(url, topic):
+def consuming(url, topic, **settings):
     route = Route(source=topic, dead_letter=f"{topic}-dlt")
-    with contextlib.closing(KafkaAdapter(url, **QUICK)) as adapter:
+    with contextlib.closing(KafkaAdapter(url, **QUICK | settings)) as adapter:
         adapter.declare(route)
         with contextlib.closing(adapter.consume(route, 2**15)) as consumer:
             yield consumer
@@ -162,3 +162,19 @@ def test_a_wall_clock_that_steps_back_holds_up_no_fetched_message(broker_url, na
         take(consumer, 1)
         monkeypatch.setattr(time, "time", lambda real=time.time: real() - 3600)
         assert len(until(lambda: consumer.receive(1, 0.1))) == 1
+
+
+def test_nothing_new_is_handed_over_while_commits_do_not_get_through(server, native, topic):
+    native.create(topic)
+    native.write(topic, *numbers(3000), **{"linger.ms": 1000})
+    with proxy_to(server) as proxy, consuming(proxy.url, topic, **{"session.timeout.ms": 120_000}) as consumer:
+        held, handled = take(consumer, 1), 0
+        proxy.black_hole()
+        while held:
+            consumer.ack(held)
+            handled += 1
+            time.sleep(0.01)
+            held = consumer.receive(1, 0.1)
+        proxy.heal()
+        assert handled < 100
+        take(consumer, 1)

@@ -26,7 +26,10 @@ def test_a_record_that_connect_cannot_convert_is_listed_with_its_error(broker, n
         "value.converter.schemas.enable": "false",
     }
     sink = {
-        "name": topic, "connector.class": "ConnectPeer", "topics": topic, "errors.tolerance": "all",
+        "name": topic,
+        "connector.class": "ConnectPeer",
+        "topics": topic,
+        "errors.tolerance": "all",
         "errors.deadletterqueue.topic.name": f"{topic}-errors",
         "errors.deadletterqueue.context.headers.enable": "true",
     }

@@ -1,8 +1,7 @@
 import pytest
 
-import testbed
 from redeliver_contracts import AdapterContract, RetryCycleContract
-from tests.kafka.support import QUICK, write_with_a_binary_header_name
+from tests.kafka.support import QUICK, proxy_to, write_with_a_binary_header_name
 from tests.testbed.proxied import ThroughAProxy
 
 
@@ -11,7 +10,7 @@ class OnKafka(ThroughAProxy):
 
     @pytest.fixture
     def proxy(self, server):
-        with testbed.Proxy(f"kafka://127.0.0.1:{server.ports['behind_proxy']}", port=server.ports["proxy"]) as proxy:
+        with proxy_to(server) as proxy:
             yield proxy
 
     @pytest.fixture
