@@ -5,6 +5,7 @@ import logging
 import queue
 import threading
 import types
+from importlib.metadata import version
 
 import pytest
 import stomp
@@ -38,6 +39,7 @@ def test_its_reader_loses_the_body_after_a_nul_in_a_header(server, name, foreign
     assert fail_all(broker, name, 1)[0].body == body
 
 
+@pytest.mark.skipif(version("stomp.py").startswith("8."), reason="stomp.py has this fault from 9.0 on")
 def test_its_send_ignores_the_timeout_when_the_broker_stops_reading(broker_url, name):
     def send(connection):
         with contextlib.suppress(OSError):
