@@ -114,12 +114,12 @@ class RabbitMQConsumer(Consumer):
         self._tag = link.channel.basic_consume(self._source.queue)
 
     def _widen(self, link: Link, limit: int) -> None:
-        """Let fresh messages pass those that only wait, once those fill half of the window.
+        """Let fresh messages pass those that only wait, once the window is full or they take half of it.
 
         A consumer's prefetch can't change. But a new consumer has its own, and a cancelled one keeps what it holds.
         """
         room = self._prefetch - (len(self._held) - self._outside)
-        if min(limit, self._prefetch) - room > self._prefetch // 2:
+        if (limit and room <= 0) or min(limit, self._prefetch) - room > self._prefetch // 2:
             # In this order, because a queue with auto-delete goes with its last consumer.
             old, self._tag = self._tag, link.channel.basic_consume(self._source.queue)
             link.channel.basic_cancel(old)
