@@ -131,7 +131,7 @@ class Member:
                 self._client.close()
 
     def _sort(self, messages: Sequence[Message]) -> None:
-        now, wall, partitions, grown = time.monotonic(), time.time(), self._partitions, set()
+        partitions, grown = self._partitions, set()
         for message in messages:
             error = message.error()
             if error is not None and error.code() != KafkaError._PARTITION_EOF:
@@ -146,7 +146,7 @@ class Member:
                 partition.cut(offset)
                 self._fail(BrokerUnavailable(f"partition {partition.number} of {partition.topic!r} has become shorter"))
             elif error is None:
-                partition.add(message, offset, now, wall)
+                partition.add(message, offset)
                 grown.add(partition)
             else:
                 partition.next = offset

@@ -18,6 +18,11 @@ _OVERHEAD = 600  # Roughly the bytes that a fetched record takes beside its valu
 _AFTER_A_FAILED_HOP = 2.0
 
 
+def _written_at(message: Message) -> float:
+    """Never later than now: a wrong clock at the writer must not hold a record for longer than its wait."""
+    return time.monotonic() - max(time.time() - message.timestamp()[1] / 1000, 0.0)
+
+
 class Partition:
     """Only the consumer's thread uses it. Its times are monotonic."""
 
@@ -32,8 +37,8 @@ class Partition:
         self.next = OFFSET_BEGINNING if start is None else start.offset
         """The offset to fetch from."""
         self.held: dict[int, Delivery] = {}
-        self.fetched: deque[tuple[Message, float]] = deque()
-        """Records that the ledger has not opened yet, each with the time at which it reached the rung."""
+        self.fetched: deque[Message] = deque()
+        """Records that the ledger has not opened yet."""
         self.timers: list[tuple[float, int, float, Delivery]] = []
         """Open records that wait here: when to look again, the offset, and the due time."""
         self.hopping = 0
@@ -43,6 +48,8 @@ class Partition:
         self.leave_by = 0.0
         """Set while the partition is no longer assigned: what the engine still holds then is taken back."""
         self._rung = rung
+        self._written: deque[float] = deque()
+        """On a rung that has a wait: when each fetched record was written."""
         self._capacity = capacity
         self._size = 0
 
@@ -60,10 +67,10 @@ class Partition:
         """Pausing costs a fetch, so a paused partition stays so until it is half empty."""
         return self._size > (self._capacity // 2 if self.paused else self._capacity)
 
-    def add(self, message: Message, offset: int, now: float, wall: float) -> None:
-        # A wrong clock at the writer must not hold a record, and all behind it, for longer than its wait.
-        age = wall - message.timestamp()[1] / 1000
-        self.fetched.append((message, now - age if age > 0 else now))
+    def add(self, message: Message, offset: int) -> None:
+        self.fetched.append(message)
+        if self._rung:
+            self._written.append(_written_at(message))
         self._size += len(message) + _OVERHEAD
         self.next = offset + 1
 
@@ -89,24 +96,27 @@ class Partition:
     def next_due(self) -> float:
         """When a record that is here already needs attention."""
         due = self.timers[0][0] if self.timers else math.inf
-        if self._rung and self.fetched and self.ledger.has_room(self.fetched[0][0].offset() or 0):
-            due = min(due, self.fetched[0][1] + self._rung)
+        if self._written and self.ledger.has_room(self.fetched[0].offset() or 0):
+            due = min(due, self._written[0] + self._rung)
         return due
 
     def take(self, limit: int, now: float, hops: list[tuple[Partition, Delivery, float]]) -> list[Delivery]:
         """Up to `limit` records that are due. Those with a second or more still to wait are added to `hops`."""
         taken: list[Delivery] = []
-        fetched, timers, ledger = self.fetched, self.timers, self.ledger
+        fetched, written, timers, ledger = self.fetched, self._written, self.timers, self.ledger
         while len(taken) < limit:
             if timers and timers[0][0] <= now:
                 _, offset, due, delivery = heapq.heappop(timers)
-            elif fetched and fetched[0][1] + self._rung <= now and ledger.has_room(fetched[0][0].offset() or 0):
-                message, since = fetched.popleft()
-                if not ledger.open(offset := message.offset() or 0):
+            elif not fetched or (written and written[0] + self._rung > now):
+                break
+            elif ledger.has_room(offset := fetched[0].offset() or 0):
+                message, since = fetched.popleft(), written.popleft() if written else None
+                if not ledger.open(offset):
                     self._size -= len(message) + _OVERHEAD
                     continue
-                delivery = to_delivery(message, self)
-                due = since + _rungs.read_wait(delivery.headers.pop(WAIT)) if WAIT in delivery.headers else now
+                delivery, due = to_delivery(message, self), now
+                if WAIT in delivery.headers and (wait := _rungs.read_wait(delivery.headers.pop(WAIT))):
+                    due = (_written_at(message) if since is None else since) + wait
             else:
                 break
             if due <= now:
@@ -134,5 +144,6 @@ class Partition:
         """Forget everything, and return what the engine must forget too."""
         held, self.held = list(self.held.values()), {}
         self.fetched.clear()
+        self._written.clear()
         self.timers.clear()
         return held

@@ -65,7 +65,7 @@ class Origin(NamedTuple):
 
     @property
     def header(self) -> str:
-        return " ".join(str(max(number, 0)) for number in self)
+        return f"{max(self.timestamp, 0)} {self.timestamp_type} {self.partition} {self.offset}"
 
     @property
     def timestamp_name(self) -> str:
@@ -74,7 +74,7 @@ class Origin(NamedTuple):
 
 def _numbers(header: object) -> list[int]:
     match = _ORIGIN_FORM.fullmatch(header) if isinstance(header, str) else None
-    return [int(word) for word in match[0].split()] if match else []
+    return list(map(int, match[0].split())) if match else []
 
 
 class Receipt(Mapping[str, Any]):
@@ -142,13 +142,16 @@ def _key_text(key: bytes | None) -> str | None:
 
 def to_delivery(message: Message, owner: object) -> Delivery:
     pairs = raw_headers(message)
-    headers: dict[str, Any] = {name: _text(value) for name, value in pairs} if pairs else {}
+    try:
+        headers: dict[str, Any] = {name: value.decode() for name, value in pairs or ()}  # type: ignore[union-attr]
+    except (AttributeError, UnicodeError):  # A value is null or binary, which is rare.
+        headers = {name: _text(value) for name, value in pairs or ()}
     receipt = Receipt(message, headers.pop(ORIGIN, None), owner)
-    delivery = Delivery(message.value() or b"", headers, receipt, key=_key_text(message.key()), properties=receipt)
+    delivery = Delivery(message.value() or b"", headers, receipt, None, _key_text(message.key()))
+    delivery.properties = receipt
     if not headers.get(Header.ID):
         # The timestamp tells this record from one at the same place in a topic that was deleted and made again.
-        origin = receipt.origin
-        delivery.id = f"{message.topic()}:{origin.partition}:{origin.offset}:{origin.timestamp}"
+        delivery.id = f"{message.topic()}:{message.partition()}:{message.offset()}:{message.timestamp()[1]}"
     if pairs is None:
         delivery.unreadable = "the name of one of its headers is not UTF-8, so the Kafka client can read none of them"
     return delivery
@@ -226,13 +229,18 @@ def _is_raw_header(pair: object) -> bool:
 
 
 def _merged(headers: Mapping[str, Any], raw: RawHeaders) -> RawHeaders:
-    """`headers` decides what is sent. Where it agrees with the last raw value of a name, all the raw values go."""
-    for name in headers:
-        if b"\0" in _bytes(name):  # The client would cut the name there, and crashes on one that is not Unicode.
-            raise PublishError(f"a header's name can't contain NUL on Kafka; rename {name!r}")
-    kept = {name for name, value in dict(raw).items() if name in headers and headers[name] == _text(value)}
-    others = [(name, None if value is None else _bytes(value)) for name, value in headers.items() if name not in kept]
-    return [pair for pair in raw if pair[0] in kept] + others
+    """`headers` decides what is sent. Where it agrees with the last value of a repeated name, all the values go."""
+    if b"\0" in _bytes("".join(headers)):  # The client would cut a name there, and crashes on one that is not Unicode.
+        raise PublishError("a header's name can't contain NUL on Kafka; rename it")
+    try:
+        pairs: RawHeaders = [(name, value.encode()) for name, value in headers.items()]
+    except (AttributeError, UnicodeError):
+        pairs = [(name, None if value is None else _bytes(value)) for name, value in headers.items()]
+    last = dict(raw)
+    if len(last) == len(raw):
+        return pairs
+    kept = {name for name, value in pairs if name in last and last[name] == value}
+    return [pair for pair in raw if pair[0] in kept] + [pair for pair in pairs if pair[0] not in kept]
 
 
 def _bytes(value: object) -> bytes:
