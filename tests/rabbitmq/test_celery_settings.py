@@ -96,3 +96,18 @@ def test_a_worker_and_a_publisher_move_when_their_address_fails(server, name):
             until(publish)
             until(lambda body=body: body in seen.bodies)
             assert healthy.connections
+
+
+def test_a_node_that_went_silent_is_tried_last(server, name):
+    with (
+        testbed.Proxy(server.url) as first,
+        testbed.Proxy(server.url) as second,
+        redeliver.connect(f"{first.url};{second.url}", confirm_timeout=2) as broker,
+    ):
+        broker.publish(name, b"x")
+        first.black_hole()
+        with pytest.raises(redeliver.PublishUnknown):
+            broker.publish(name, b"x")
+        first.heal()
+        broker.publish(name, b"x")
+        assert second.accepted

@@ -20,7 +20,7 @@ def managed(server):
         yield broker
 
 
-@pytest.mark.parametrize("length", [20, 255])
+@pytest.mark.parametrize("length", [pytest.param(20, marks=pytest.mark.everywhere), 255])
 def test_each_state_is_counted(broker, managed, stranger, name, length):
     name = name.ljust(length, "x")
     broker.publish_many(name, [b"x"] * 4)

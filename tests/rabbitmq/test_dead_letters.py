@@ -79,7 +79,9 @@ def test_a_pass_says_that_it_is_incomplete_while_another_holds_letters(server, n
         assert second.truncated is None
 
 
-@pytest.mark.parametrize("arguments", [QUORUM, {}], ids=["quorum", "classic"])
+@pytest.mark.parametrize(
+    "arguments", [QUORUM, pytest.param({}, marks=pytest.mark.everywhere)], ids=["quorum", "classic"]
+)
 def test_a_pass_is_incomplete_while_another_client_holds_a_letter_from_a_get(server, stranger, name, arguments):
     stranger.queue(f"{name}.dead", arguments)
     with redeliver.connect(server.url, admin_url=None if arguments else admin_url(server)) as broker:

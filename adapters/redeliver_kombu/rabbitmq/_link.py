@@ -55,9 +55,10 @@ class Link:
         self.found_empty = False
         """Whether a get has found its queue empty."""
         self.failure: RedeliverError | None = None
+        self.timed_out = False
         self.transport = Transport(node, settings.connect_timeout)
         self._settings = settings
-        self._node = node
+        self.node = node
         self._lock = threading.Lock()
         self._methods: deque[tuple[int, tuple[int, int], bytes]] = deque()
         self._unparsed = b""
@@ -149,7 +150,7 @@ class Link:
 
     def _log_in(self, role: str) -> None:
         try:
-            self._connection = _client.log_in(self._settings, self._node, role, self.transport, self._drain)
+            self._connection = _client.log_in(self._settings, self.node, role, self.transport, self._drain)
         except (OSError, UnicodeError):
             raise
         except (AttributeError, TypeError, ValueError, struct.error) as error:
@@ -233,6 +234,7 @@ class Link:
             self._methods.append((channel, name, payload))
 
     def _fail(self, error: BaseException) -> RedeliverError:
+        self.timed_out = isinstance(error, TimeoutError)
         self.failure = self._translate(error)
         self.transport.close()
         self.inbox.clear()
@@ -240,7 +242,7 @@ class Link:
 
     def _translate(self, error: BaseException) -> RedeliverError:
         settings = self._settings
-        broker = f"RabbitMQ at {self._node}"
+        broker = f"RabbitMQ at {self.node}"
         code = error.reply_code if isinstance(error, AMQPError) else None
         text = describe(error)
         if isinstance(error, amqp.ConsumerCancelled):
@@ -254,7 +256,7 @@ class Link:
             return BrokerUnavailable(f"{broker} {verb}: {text}")
         if code == 403 or "appropriate auth mechanism" in text:
             return AuthenticationError(
-                f"{broker} refused the login of user {self._node.user!r}; check the credentials and auth_mechanism"
+                f"{broker} refused the login of user {self.node.user!r}; check the credentials and auth_mechanism"
             )
         if code == 530 and "refused for user" in text:
             return AuthenticationError(f"{broker} said: {text}; grant it with rabbitmqctl set_permissions")

@@ -57,6 +57,9 @@ class Links:
 
     def _connect(self, role: str) -> Link:
         nodes, first = self.settings.nodes, self._current
+        # A node that is cut off from its cluster may still accept connections, and then answer nothing.
+        if any(link.timed_out and link.node == nodes[first] for link in self._links):
+            first = (first + 1) % len(nodes)
         failures: list[RedeliverError] = []
         for index in (*range(first, len(nodes)), *range(first)):
             try:
@@ -64,8 +67,8 @@ class Links:
             except RedeliverError as error:
                 failures.append(error)
                 continue
+            self._current = index
             if failures:
-                self._current = index
                 log.warning("using RabbitMQ at %s, because %s", nodes[index], failures[0])
             return link
         # A node that refuses the login says more than one that is down.
