@@ -1,0 +1,68 @@
+"""Each test that takes `shop` runs on every library, driver and database.
+
+Django's settings are global, and would reach the other tests' workers. So test_django.py runs these tests again in a
+process of their own, with DJANGO_SETTINGS_MODULE set.
+"""
+
+import os
+
+import pytest
+
+import redeliver
+from redeliver.adapter import register
+from tests.effects import shops
+from tests.effects.support import Gatekeeper
+
+DJANGO = os.environ.get("DJANGO_SETTINGS_MODULE") == "shop.settings"
+collect_ignore = ["test_sqlalchemy.py", "test_django.py", "test_hosted.py"] if DJANGO else ["test_in_django.py"]
+
+_POSTGRES = [pytest.mark.broker("postgres")]
+_RARELY = [*_POSTGRES, pytest.mark.everywhere]
+_DRIVERS = {
+    "sqlite": [pytest.mark.slow],
+    "sqlite+aiosqlite": [pytest.mark.slow],
+    "postgresql+psycopg": _POSTGRES,
+    "postgresql+asyncpg": _POSTGRES,
+    "postgresql+psycopg_async": _RARELY,
+    "postgresql+psycopg2": _RARELY,
+}
+
+
+def pytest_generate_tests(metafunc):
+    if "driver" in metafunc.fixturenames:
+        drivers = {os.environ["SHOP_DATABASE"].partition(":")[0]: []} if DJANGO else _DRIVERS
+        if "postgres_only" in metafunc.fixturenames:
+            drivers = {name: marks for name, marks in drivers.items() if name.startswith("postgresql")}
+        metafunc.parametrize("driver", [pytest.param(name, marks=marks) for name, marks in drivers.items()])
+
+
+@pytest.fixture
+def postgres_only():
+    """For what SQLite can't do, such as two open transactions that write."""
+
+
+@pytest.fixture
+def shop(driver, request, tmp_path):
+    if DJANGO:
+        made = shops.DjangoShop(os.environ["SHOP_DATABASE"])
+    else:
+        on_sqlite = driver.startswith("sqlite")
+        url = f"sqlite:///{tmp_path / 'shop.db'}" if on_sqlite else request.getfixturevalue("broker_url")
+        made = shops.AlchemyShop(url, driver)
+    yield made
+    made.close()
+
+
+@pytest.fixture
+def broker():
+    with redeliver.connect("memory://") as broker:
+        yield broker
+
+
+@pytest.fixture
+def gate():
+    """A broker that records what it accepts, and refuses what the test tells it to."""
+    register("gatekeeper", Gatekeeper)
+    with redeliver.connect("gatekeeper://") as broker:
+        Gatekeeper.latest.broker = broker
+        yield Gatekeeper.latest

@@ -1,0 +1,114 @@
+"""What only Django has. test_django.py runs these."""
+
+import functools
+import json
+import threading
+
+import pytest
+from django.core.management import call_command
+from django.db import connection, transaction
+from django.test import override_settings
+
+import redeliver
+from redeliver.testing import VirtualClock
+from redeliver_django import once, publish, relay
+from tests.effects.support import QUICK, payment
+from tests.waiting import until
+
+
+@pytest.fixture
+def charges(shop):
+    from shop.models import Charge
+
+    call_command("migrate", database="billing", verbosity=0)
+    call_command("flush", database="billing", interactive=False, verbosity=0)
+    return Charge.objects
+
+
+def test_the_migrations_match_the_models_and_can_be_undone(shop):
+    call_command("check", fail_level="WARNING")
+    call_command("makemigrations", check=True, dry_run=True)
+    call_command("migrate", "redeliver_django", "zero", verbosity=0)
+    assert not [name for name in connection.introspection.table_names() if "redeliver" in name]
+
+
+class ToBilling:
+    def db_for_write(self, model, **hints):
+        return "billing"
+
+
+@pytest.mark.parametrize("settings", [{"using": "billing"}, {}], ids=["using", "router"])
+def test_the_record_and_the_message_are_in_the_handlers_database(shop, charges, gate, settings):
+    @once(**settings)
+    def handle(message):
+        charges.using("billing").create(name=message.value)
+        publish("events", message.value)
+        if message.attempt == 1:
+            raise KeyError
+
+    with override_settings(DATABASE_ROUTERS=[] if settings else [ToBilling()]):
+        with pytest.raises(KeyError):
+            handle(payment("a"))
+        handle(payment("a", attempt=2))
+        handle(payment("a", attempt=2))
+        with relay(gate.broker, **settings):
+            pass
+    assert (charges.using("billing").count(), gate.bodies) == (1, ["a"])
+    assert (shop.count("redeliver_inbox"), shop.count("redeliver_outbox")) == (0, 0)
+
+
+def test_mistakes_are_named(shop):
+    async def awaited(message): ...
+
+    with pytest.raises(redeliver.ConfigurationError, match="plain `def`"):
+        once(awaited)
+    with pytest.raises(redeliver.ConfigurationError, match="choose from default, billing"):
+        publish("events", "", using="bills")
+    with override_settings(INSTALLED_APPS=[]), pytest.raises(redeliver.ConfigurationError, match="INSTALLED_APPS"):
+        publish("events", "")
+
+
+@pytest.mark.parametrize("kind", ["plain", "async", "on_error"])
+def test_any_handler_gets_a_new_connection_after_a_kill(shop, charges, broker, kind, postgres_only):
+    def plain(message):
+        charges.create(name=message.value)
+
+    async def awaited(message):
+        await charges.acreate(name=message.value)
+
+    def reject(message):
+        raise redeliver.Reject
+
+    report = (lambda failure: plain(failure.message)) if kind == "on_error" else None
+    handler = {"plain": plain, "async": awaited, "on_error": reject}[kind]
+    with broker.worker("payments", redeliver.Listener(handler, decode=json.loads, on_error=report), policy=QUICK) as w:
+        broker.publish("payments", "0")
+        until(shop.charges)
+        shop.kill_connections()
+        broker.publish_many("payments", ["1"] * 20)
+        until(lambda: w.health().handled + w.health().dead_lettered == 21)
+    assert len(shop.charges()) == (20 if kind == "on_error" else 21)  # A hook that fails is not called again.
+
+
+def test_a_connection_is_closed_when_it_is_older_than_its_max_age(shop, charges, broker):
+    used, done = [], threading.Event()
+
+    def handle(message):
+        charges.using("billing").count()
+        used.append(transaction.get_connection("billing").connection)
+        if len(used) == 2:
+            done.set()
+
+    broker.publish_many("payments", ["a", "b"])
+    with broker.worker("payments", handle):
+        until(done.is_set)
+    assert used[0] is not used[1]
+
+
+def test_a_test_cases_transaction_is_left_alone(shop, charges):
+    clock = VirtualClock()
+    with transaction.atomic("billing"), redeliver.connect("memory://", clock=clock) as broker:
+        broker.publish_many("payments", [payment("a"), payment("a"), payment("b")])
+        create = functools.partial(charges.using("billing").create, name="x")
+        clock.run(broker.worker("payments", once(lambda message: create(), using="billing")))
+        assert charges.using("billing").count() == 2

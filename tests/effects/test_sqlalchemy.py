@@ -1,0 +1,132 @@
+"""What only SQLAlchemy has."""
+
+import asyncio
+import functools
+
+import pytest
+import sqlalchemy
+from alembic.autogenerate import produce_migrations
+from alembic.migration import MigrationContext
+from alembic.operations import Operations
+from alembic.autogenerate import render_python_code
+from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
+from sqlalchemy.orm import scoped_session, sessionmaker
+
+from redeliver import ConfigurationError
+from redeliver_sqlalchemy import Inbox, Outbox, metadata
+from tests.effects.shops import empty, engine_for
+from tests.effects.support import charge, payment
+from tests.waiting import until
+
+
+def test_a_handler_may_not_commit_by_itself(shop):
+    def handle(message, till):
+        till.charge("half")
+        with till.savepoint():
+            till.session.commit()
+
+    with pytest.raises(ConfigurationError, match=r"leave session.commit\(\) out"):
+        shop.call(shop.once(handle), payment("a"))
+    assert (shop.charges(), shop.count("redeliver_inbox")) == ([], 0)
+
+
+def test_an_engine_that_commits_each_statement_is_refused(shop):
+    shop.sessions.configure(bind=shop.engine.execution_options(isolation_level="AUTOCOMMIT"))
+    with pytest.raises(ConfigurationError, match="AUTOCOMMIT"):
+        shop.call(shop.once(charge), payment("a"))
+    assert shop.count("redeliver_inbox") == 0
+
+
+def test_sqlite_with_its_own_begin_is_accepted(tmp_path, gate):
+    engine = engine_for(f"sqlite:///{tmp_path / 'shop.db'}")
+    sqlalchemy.event.listen(engine, "connect", lambda connection, _: setattr(connection, "isolation_level", None))
+    sqlalchemy.event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN IMMEDIATE"))
+    metadata.create_all(engine)
+    outbox = Outbox(sessionmaker(engine))
+    handler = Inbox(sessionmaker(engine)).once(lambda message, session: outbox.publish(session, "events", "a"))
+    with outbox.relay(gate.broker):
+        assert [bool(handler(payment("a"))) for _ in range(2)] == [True, False]
+    assert gate.bodies == ["a"]
+
+
+def test_an_alembic_migration_makes_all_that_the_relay_needs(shop, gate):
+    empty(shop.observer)
+    with shop.observer.begin() as connection:
+        context = MigrationContext.configure(connection)
+        code = render_python_code(produce_migrations(context, metadata).upgrade_ops, migration_context=context)
+        exec(f"if True:\n    {code}", {"op": Operations(context), "sa": sqlalchemy})
+        assert produce_migrations(context, metadata).upgrade_ops.is_empty()
+    with shop.relay(gate.broker):
+        shop.publish("a")
+    assert gate.bodies == ["a"]
+
+
+def test_an_async_web_request_and_its_relay_share_one_pooled_engine(shop, gate):
+    driver = shop.driver if shop.is_async else "sqlite+aiosqlite" if "sqlite" in shop.url else "postgresql+psycopg"
+    engine = engine_for(shop.url, driver, create_async_engine, pool_size=1, max_overflow=0)
+    sessions = async_sessionmaker(engine)
+    outbox = Outbox(sessions)
+
+    async def serve():
+        async with sessions.begin() as session:
+            ids = [await outbox.publish(session, "events", "awaited")]
+        async with outbox.relay(gate.broker):
+            async with sessions.begin() as session:
+                ids.append(outbox.publish(session, "events", "not awaited"))
+            await asyncio.to_thread(until, lambda: len(gate.accepted) == 2, 20)
+        await engine.dispose()
+        return ids
+
+    assert asyncio.run(serve()) == [message.id for message in gate.accepted]
+
+
+def test_a_scoped_session_and_a_late_bind_work(tmp_path, gate):
+    sessions = sessionmaker()
+    outbox, scoped = Outbox(sessions), scoped_session(sessions)
+    with pytest.raises(ConfigurationError, match="no engine"):
+        outbox.relay(gate.broker)
+    sessions.configure(bind=engine_for(f"sqlite:///{tmp_path / 'shop.db'}"))
+    metadata.create_all(scoped.bind)
+    with outbox.relay(gate.broker):
+        outbox.publish(scoped, "events", "a")
+        scoped.commit()
+    assert gate.bodies == ["a"]
+
+
+def test_mistakes_are_named(broker):
+    async def awaited(message, session): ...
+
+    memory = sqlalchemy.create_engine("sqlite://")
+    plain, other = sessionmaker(memory), sessionmaker(sqlalchemy.create_mock_engine("mysql://", print))
+    moved = sessionmaker(memory.execution_options(schema_translate_map={None: "tenant"}))
+    for mistake, complaint in (
+        (lambda: Inbox(memory), r"Inbox\(sessionmaker\(engine\)\)"),
+        (lambda: Outbox(other), "can't work on mysql"),
+        (lambda: Inbox(plain).once(functools.partial(awaited)), "of one kind"),
+        (lambda: Inbox(async_sessionmaker()).once(charge), "of one kind"),
+        (lambda: Inbox(plain).once("order"), r"once\(key="),
+        (lambda: Outbox(plain).publish("events", "body", "x"), "must be the session"),
+        (lambda: Outbox(moved).publish(moved(), "events", "x"), "search_path"),
+        (lambda: Outbox(plain).relay(broker), "use a SQLite file"),
+    ):
+        with pytest.raises(ConfigurationError, match=complaint):
+            mistake()
+
+
+@pytest.mark.broker("postgres")
+def test_a_relay_waits_for_a_database_that_is_down(server, gate, caplog):
+    engine = engine_for(server.url, pool_pre_ping=True)
+    empty(engine)
+    metadata.create_all(engine)
+    outbox = Outbox(sessionmaker(engine))
+    with sessionmaker(engine).begin() as session:
+        outbox.publish(session, "events", "before the crash")
+    server.kill()
+    with outbox.relay(gate.broker) as relay:
+        health = relay.health()
+        assert (health.alive, health.ready, health.backlog) == (True, False, None)
+        server.restart()
+        until(lambda: gate.bodies == ["before the crash"] and relay.health().ready)
+    engine.dispose()
+    assert "can't use its database" in health.problem
+    assert engine.url.password not in f"{health} {relay} {caplog.text}"
