@@ -8,9 +8,10 @@ import inspect
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol, TypeAlias, TypeVar, overload
+from typing import Any, Protocol, TypeAlias, overload
 
 import attrs
+from typing_extensions import TypeVar
 
 from redeliver._callables import Middleware, check_callable, finished, is_async, running_loop, wait_for, wrap
 from redeliver._error_text import Redact, describe, log_error
@@ -19,7 +20,7 @@ from redeliver._records import Failure, Message
 
 log = logging.getLogger("redeliver")
 
-T = TypeVar("T")
+T = TypeVar("T", default=Any)
 T_co = TypeVar("T_co", covariant=True)
 
 
@@ -84,7 +85,7 @@ class Listener:
         handler: Callable[[Message[T]], object],
         *,
         on_error: OnError | None = None,
-        decode: Decode[T],
+        decode: Decode[T] | None = None,
         middleware: Iterable[Middleware] = (),
     ) -> None: ...
 
@@ -94,27 +95,7 @@ class Listener:
         handler: Callable[[list[Message[T]]], object],
         *,
         on_error: OnError | None = None,
-        decode: Decode[T],
-        middleware: Iterable[Middleware] = (),
-    ) -> None: ...
-
-    @overload
-    def __init__(
-        self,
-        handler: Callable[[Message], object],
-        *,
-        on_error: OnError | None = None,
-        decode: Decode[object] | None = None,
-        middleware: Iterable[Middleware] = (),
-    ) -> None: ...
-
-    @overload
-    def __init__(
-        self,
-        handler: Callable[[list[Message]], object],
-        *,
-        on_error: OnError | None = None,
-        decode: None = None,
+        decode: Decode[T] | None = None,
         middleware: Iterable[Middleware] = (),
     ) -> None: ...
 

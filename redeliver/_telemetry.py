@@ -18,7 +18,7 @@ from redeliver._urls import scheme_of
 log = logging.getLogger("redeliver")
 
 _SYSTEMS = {
-    **dict.fromkeys(("amqp", "amqps", "pyamqp"), "rabbitmq"),
+    **dict.fromkeys(("amqp", "amqps", "pyamqp", "librabbitmq"), "rabbitmq"),
     **dict.fromkeys(("rediss", "sentinel", "valkey", "valkeys"), "redis"),
     "stomp": "activemq",
     "sqs": "aws_sqs",

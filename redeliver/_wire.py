@@ -55,41 +55,41 @@ def user_headers(headers: Mapping[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in headers.items() if not str(name).startswith(_PREFIX)}
 
 
+class _Draft(Message):
+    """A `Message` that is not frozen yet. Filling in a frozen one would be a quarter of what a message costs."""
+
+    __slots__ = ()
+    __init__, __setattr__, __delattr__ = object.__init__, object.__setattr__, object.__delattr__  # type: ignore[assignment]
+
+
 def read_message(delivery: Delivery, source: str | None, subscription: str | None) -> Message:
+    message: Any = _Draft()
+    message.body, message.source, message.subscription = delivery.body, source, subscription
+    message.key, message.content_type = delivery.key, delivery.content_type
+    message.properties = _properties.join(delivery.properties, None)
+    message.id, message.id_is_stable = delivery.headers.get(Header.ID), True
+    message.attempt, message.headers = 1, {}
+    message.value = message.last_error = message.edited_at = None
+    if len(delivery.headers) != 1 or type(message.id) is not str or not message.id:
+        _read_headers(delivery, message)
+    message.__class__ = Message
+    return message  # type: ignore[no-any-return]
+
+
+def _read_headers(delivery: Delivery, message: Any) -> None:
     headers = delivery.headers
-    identity = headers.get(Header.ID)
-    stable = True
-    if type(identity) is not str or not identity:
-        identity = text(identity) or delivery.id
-        if not identity:
-            identity, stable = new_id(), False
-    elif len(headers) == 1:  # The common case, which is worth a short cut.
-        return Message(
-            delivery.body,
-            headers={},
-            key=delivery.key,
-            id=identity,
-            content_type=delivery.content_type,
-            source=source,
-            subscription=subscription,
-            properties=_properties.join(delivery.properties, None),
-        )
+    identity = text(message.id) or delivery.id
+    message.id, message.id_is_stable = identity or new_id(), bool(identity) and Header.MADE_UP_ID not in headers
+    message.headers = user_headers(headers)
+    message.key = text(headers.get(Header.KEY, delivery.key))
+    message.content_type = text(headers.get(Header.CONTENT_TYPE, delivery.content_type))
+    message.edited_at = _datetime(headers.get(Header.EDITED_AT))
+    if Header.PROPERTIES in headers:
+        message.properties = _properties.join(delivery.properties, text(headers[Header.PROPERTIES]))
     # A dead letter that some other tool moved back, or that a worker consumes, starts afresh.
-    retried = Header.FAILURES in headers and Header.REASON not in headers
-    return Message(
-        delivery.body,
-        headers=user_headers(headers),
-        key=text(headers.get(Header.KEY, delivery.key)),
-        id=identity,
-        content_type=text(headers.get(Header.CONTENT_TYPE, delivery.content_type)),
-        source=source,
-        subscription=subscription,
-        attempt=(whole_number(headers[Header.FAILURES]) or 0) + 1 if retried else 1,
-        last_error=text(headers.get(Header.ERROR)) if retried else None,
-        id_is_stable=stable and Header.MADE_UP_ID not in headers,
-        properties=_properties.join(delivery.properties, text(headers.get(Header.PROPERTIES))),
-        edited_at=_datetime(headers.get(Header.EDITED_AT)),
-    )
+    if Header.FAILURES in headers and Header.REASON not in headers:
+        message.attempt = (whole_number(headers[Header.FAILURES]) or 0) + 1
+        message.last_error = text(headers.get(Header.ERROR))
 
 
 def read_wait(headers: Mapping[str, Any], now: float) -> tuple[float, float]:

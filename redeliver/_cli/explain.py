@@ -15,6 +15,7 @@ from redeliver._cli import _options as shared
 from redeliver._cli._output import print_json, say, table
 from redeliver._durations import LONGEST_WAIT, format_duration
 from redeliver._policy import RedeliveryPolicy
+from redeliver._policy_file import replaced_rules
 
 _LISTED = 25
 _COUNTED = 20_000  # A budget can be endless for all purposes. Past this many waits, the rest are worked out or bounded.
@@ -62,6 +63,7 @@ def explain(
     if file is not None and policy is not None:
         raise redeliver.ConfigurationError("name the policy file once: as an argument, or with --policy")
     chosen = shared.load_policy(file or policy, policy_name)
+    replaced = replaced_rules(path, policy_name) if (path := file or policy) else []
     mapping = None
     if broker or option:
         url = shared.require_broker(broker)
@@ -73,9 +75,13 @@ def explain(
     if as_json:
         rules = [{"on": rule.on, **_as_record(chosen.for_rule(rule))} for rule in chosen.rules]
         target = chosen.dead_letter_for(source, subscription)
-        print_json({**_as_record(chosen), "dead_letter": target, "rules": rules, "broker": mapping})
+        unused = {"replaced_rules": [{"on": rule.on} for rule in replaced]} if replaced else {}
+        print_json({**_as_record(chosen), "dead_letter": target, "rules": rules, **unused, "broker": mapping})
         return
     say(chosen.describe(), "bold")
+    if replaced:
+        names = ", ".join(name for rule in replaced for name in rule.on)
+        say(f"The file's shared rules for {names} do not apply: this policy has rules of its own, which replace them.")
     if chosen.rules:
         for rule in chosen.rules:
             say()

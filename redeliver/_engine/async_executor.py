@@ -17,6 +17,7 @@ from redeliver._engine.attempt import Attempt
 from redeliver._engine.bell import Bell
 from redeliver._engine.config import WorkerConfig
 from redeliver._engine.executor import Executor, Stack, stack_of, take_all
+from redeliver._engine.job import Call
 from redeliver._engine.runner import Runner
 
 log = logging.getLogger("redeliver")
@@ -63,7 +64,7 @@ class AsyncExecutor(Executor):
         assert config.loop is not None
         self._loop = config.loop
         self._loop_thread = threading.get_ident()
-        self._queue: deque[Attempt] = deque()
+        self._queue: deque[Call] = deque()
         self._idle: list[asyncio.Future[None]] = []
         self._lanes: dict[int, asyncio.Task[None]] = {}
         self._abandoned: set[asyncio.Task[None]] = set()
@@ -72,13 +73,13 @@ class AsyncExecutor(Executor):
         # Handlers don't know this task, so if it is cancelled, that came from outside.
         self.task = self._loop.create_task(self._supervise())
         self.task.add_done_callback(self._cancelled)
-        runner.interrupted = self._interrupted
+        runner.judge.interrupted = self._interrupted
 
-    def submit(self, attempts: Sequence[Attempt]) -> None:
-        self._queue.extend(attempts)
+    def submit(self, calls: Sequence[Call]) -> None:
+        self._queue.extend(calls)
         self._loop.call_soon_threadsafe(self._rouse)
 
-    def recall(self) -> list[Attempt]:
+    def recall(self) -> list[Call]:
         return take_all(self._queue.popleft)
 
     def replace(self, attempt: Attempt) -> None:
@@ -137,13 +138,13 @@ class AsyncExecutor(Executor):
             self._lanes[attempt.lane] = self._loop.create_task(report_and_work())
 
     async def _work(self, lane: int) -> None:
-        runner, bell, attempts = self._runner, self._bell, self._queue
+        runner, bell, calls = self._runner, self._bell, self._queue
         task = asyncio.current_task()
         assert task is not None
         turn_ends = 0.0
         while not self._interrupted():
             try:
-                attempt = attempts.popleft()
+                call = calls.popleft()
             except IndexError:
                 self._idle.append(waiter := self._loop.create_future())
                 await _absorbing_cancellation(task, waiter)
@@ -152,13 +153,13 @@ class AsyncExecutor(Executor):
                         self._idle.remove(waiter)
                 turn_ends = time.monotonic() + _TURN
                 continue
-            self._attempts[lane] = coroutine = runner.run(attempt, lane)
+            self._attempts[lane] = coroutine = runner.run(call, lane)
             try:
                 if not await in_context(coroutine, self._context.copy()):
                     return
             except Exception as error:
                 self._abort(error)
-            if bell.dozing or not attempts:
+            if bell.dozing or not calls:
                 bell.ring()
             if (task.cancelling() or time.monotonic() > turn_ends) and not self._interrupted():
                 await _absorbing_cancellation(task, None)

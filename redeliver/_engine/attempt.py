@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
+from typing import Any
 
-from redeliver._engine.job import Job
+from redeliver._engine.job import Call, Job
 from redeliver._engine.judge import Judge
 from redeliver._engine.outcomes import GiveUp, LeaveToBroker, Outcome, RetryLater, Wait
 from redeliver._error_text import Redact
@@ -15,34 +16,48 @@ from redeliver._listener import Given, Listener
 from redeliver._records import Failure, Message
 from redeliver._telemetry import AttemptSpan
 
+_NONE: Mapping[Any, Any] = MappingProxyType({})
+
 
 class Attempt:
-    """The pump makes it, and from then on it belongs to one lane. It is the `Supervisor` of the listeners inside it.
+    """One lane owns it, or the lane that replaces that one. It is the `Supervisor` of the listeners inside it.
 
     A listener asks for the verdict before `on_error`, and the verdict is kept for as long as the same error is raised.
     """
 
-    lane = 0
-    started = 0.0
-    deadline = math.inf
-    judge: Judge
-    interrupted: Callable[[], bool]
-    span: AttemptSpan | None = None
-    listeners: tuple[Listener, ...] = ()
-    """Those that have begun and have something to report to, outermost first."""
+    __slots__ = (
+        "deadline",
+        "ended",
+        "error",
+        "jobs",
+        "judge",
+        "lane",
+        "listeners",
+        "probe",
+        "span",
+        "started",
+        "unread",
+        "verdicts",
+    )
 
-    error: BaseException | None = None
-    verdicts: Mapping[Job, Outcome] = MappingProxyType({})
-    """What follows if `error` is what the call ends with."""
-
-    unread: Mapping[Job, tuple[Outcome, BaseException]] = MappingProxyType({})
-    """Messages that the call goes on without."""
-
-    ended = False
-
-    def __init__(self, jobs: Sequence[Job], probe: bool = False) -> None:
+    def __init__(self, jobs: Call, lane: int, judge: Judge, started: float, probe: bool) -> None:
         self.jobs = jobs
+        self.lane = lane
+        self.judge = judge
+        self.started = started
         self.probe = probe
+        self.deadline = math.inf
+        self.ended = False
+        self.span: AttemptSpan | None = None
+        self.listeners: tuple[Listener, ...] = ()
+        """Those that have begun and have something to report to, outermost first."""
+
+        self.error: BaseException | None = None
+        self.verdicts: Mapping[Job, Outcome] = _NONE
+        """What follows if `error` is what the call ends with."""
+
+        self.unread: Mapping[Job, tuple[Outcome, BaseException]] = _NONE
+        """Messages that the call goes on without."""
 
     @property
     def redact(self) -> Redact | None:
@@ -64,7 +79,7 @@ class Attempt:
 
     def failed(self, given: Given, error: BaseException, *, undecodable: bool = False) -> Sequence[Failure]:
         late = self.judge.config.clock.monotonic() > self.deadline  # Then the timeout is what gets reported.
-        if late or isinstance(error, KeyboardInterrupt) or self.interrupted():
+        if late or isinstance(error, KeyboardInterrupt) or self.judge.interrupted():
             return ()
         messages = [given] if isinstance(given, Message) else given
         if not undecodable:

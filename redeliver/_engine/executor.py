@@ -16,6 +16,7 @@ from typing import Any, TypeAlias, TypeVar
 from redeliver._engine.attempt import Attempt
 from redeliver._engine.bell import Bell
 from redeliver._engine.config import WorkerConfig
+from redeliver._engine.job import Call
 from redeliver._engine.runner import Runner
 
 T = TypeVar("T")
@@ -23,7 +24,7 @@ Stack: TypeAlias = list[tuple[FrameType, int]]
 
 
 class Executor(abc.ABC):
-    """The pump calls it. Attempts go in and come out through queues, so threads are not woken for each message."""
+    """The pump calls it. Calls go in and results come out through queues, so threads are not woken for each message."""
 
     def __init__(
         self, config: WorkerConfig, runner: Runner, bell: Bell, abort: Callable[[BaseException | None], None]
@@ -37,11 +38,11 @@ class Executor(abc.ABC):
         self._context = contextvars.copy_context()
 
     @abc.abstractmethod
-    def submit(self, attempts: Sequence[Attempt]) -> None: ...
+    def submit(self, calls: Sequence[Call]) -> None: ...
 
     @abc.abstractmethod
-    def recall(self) -> list[Attempt]:
-        """Take back the attempts that no lane has started."""
+    def recall(self) -> list[Call]:
+        """Take back the calls that no lane has started."""
 
     @abc.abstractmethod
     def replace(self, attempt: Attempt) -> None:
@@ -85,18 +86,18 @@ class ThreadExecutor(Executor):
         self, config: WorkerConfig, runner: Runner, bell: Bell, abort: Callable[[BaseException | None], None]
     ) -> None:
         super().__init__(config, runner, bell, abort)
-        self._queue: queue.SimpleQueue[Attempt | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
         self._threads: dict[int, threading.Thread] = {}
         self._submitted = 0
 
-    def submit(self, attempts: Sequence[Attempt]) -> None:
-        for attempt in attempts:  # First, so that they can be recalled if no thread can be started.
-            self._queue.put(attempt)
-        self._submitted += len(attempts)
+    def submit(self, calls: Sequence[Call]) -> None:
+        for call in calls:  # First, so that they can be recalled if no thread can be started.
+            self._queue.put(call)
+        self._submitted += len(calls)
         while len(self._threads) < min(self._config.settings.concurrency, self._submitted):
             self._start(len(self._threads))
 
-    def recall(self) -> list[Attempt]:
+    def recall(self) -> list[Call]:
         return take_all(self._queue.get_nowait)
 
     def replace(self, attempt: Attempt) -> None:
@@ -115,14 +116,14 @@ class ThreadExecutor(Executor):
         self._threads[lane] = thread
 
     def _work(self, lane: int, timed_out: tuple[Attempt, Stack] | None) -> None:
-        runner, bell, attempts = self._runner, self._bell, self._queue
+        runner, bell, calls = self._runner, self._bell, self._queue
         try:
             if timed_out is not None:
                 complete(runner.time_out(*timed_out), self._context.copy())
                 timed_out = None
                 bell.ring()
-            while (attempt := attempts.get()) is not None and complete(runner.run(attempt, lane), self._context.copy()):
-                if bell.dozing or attempts.empty():
+            while (call := calls.get()) is not None and complete(runner.run(call, lane), self._context.copy()):
+                if bell.dozing or calls.empty():
                     bell.ring()
         except BaseException as error:
             self._abort(error)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -12,10 +13,12 @@ from redeliver._engine.attempt import Attempt
 from redeliver._engine.bell import Bell
 from redeliver._engine.config import WorkerConfig
 from redeliver._engine.executor import Executor, complete, stack_of, take_all
+from redeliver._engine.job import Call
 from redeliver._engine.runner import Runner
 from redeliver._engine.senders import Senders
 
 _LOOKS_HUNG = 2.0  # Real seconds. A handler that is blocked for this long would be so until its timeout.
+_END_OF_TIME = sys.float_info.max
 
 
 class InlineSenders(Senders):
@@ -24,22 +27,22 @@ class InlineSenders(Senders):
 
 
 class InlineExecutor(Executor):
-    """Attempts wait here until the test's own thread runs them. `jump_to` moves the clock to a timeout."""
+    """Calls wait here until the test's own thread runs them. `jump_to` moves the clock to a timeout."""
 
     def __init__(
         self, config: WorkerConfig, runner: Runner, bell: Bell, abort: Callable[[BaseException | None], None]
     ) -> None:
         super().__init__(config, runner, bell, abort)
-        self.queue: deque[Attempt] = deque()
+        self.queue: deque[Call] = deque()
         self._cancelled = False
         timeout = config.settings.timeout
         self._patience = None if timeout is None else min(timeout, _LOOKS_HUNG)
-        runner.interrupted = lambda: self._cancelled
+        runner.judge.interrupted = lambda: self._cancelled
 
-    def submit(self, attempts: Sequence[Attempt]) -> None:
-        self.queue.extend(attempts)
+    def submit(self, calls: Sequence[Call]) -> None:
+        self.queue.extend(calls)
 
-    def recall(self) -> list[Attempt]:
+    def recall(self) -> list[Call]:
         return take_all(self.queue.popleft)
 
     def replace(self, attempt: Attempt) -> None:
@@ -49,23 +52,21 @@ class InlineExecutor(Executor):
         self.queue.clear()
 
     def run_next(self, jump_to: Callable[[float], None]) -> None:
-        attempt = self.queue.popleft()
-        arguments = (self._runner.run(attempt, 0), self._context.copy())
+        arguments = (self._runner.run(self.queue.popleft(), 0), self._context.copy())
         if self._patience is None:
             complete(*arguments)
             return
         thread = threading.Thread(target=complete, args=arguments, name="redeliver-attempt", daemon=True)
         thread.start()
         thread.join(self._patience)
-        if thread.is_alive() and self._runner.abandon(attempt):
+        for attempt in self._runner.abandon_overdue(_END_OF_TIME):
             jump_to(attempt.deadline)
             complete(self._runner.time_out(attempt, stack_of(thread.ident)), self._context.copy())
-        else:
-            thread.join()
+            return
+        thread.join()
 
     async def arun_next(self, jump_to: Callable[[float], None]) -> None:
-        attempt = self.queue.popleft()
-        coroutine = self._runner.run(attempt, 0)
+        coroutine = self._runner.run(self.queue.popleft(), 0)
         task = asyncio.create_task(coroutine, context=self._context.copy())
         try:
             await asyncio.wait([task], timeout=self._patience)
@@ -75,11 +76,12 @@ class InlineExecutor(Executor):
             await asyncio.wait([task])
             self._cancelled = False
             raise
-        if not task.done() and self._runner.abandon(attempt):
+        for attempt in self._runner.abandon_overdue(_END_OF_TIME):
             stack = stack_of_coroutine(coroutine)
             jump_to(attempt.deadline)
             task.cancel()
             await asyncio.wait([task], timeout=CLEAN_UP)
             await in_context(self._runner.time_out(attempt, stack), self._context.copy())
-        elif not task.cancelled():  # A handler may cancel its own task and then return.
+            return
+        if not task.cancelled():  # A handler may cancel its own task and then return.
             await task

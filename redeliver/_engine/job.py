@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
 
 from redeliver import _wire
 from redeliver._engine.outcomes import Copied
@@ -43,6 +44,7 @@ class State(enum.IntEnum):
     """It was acked or rejected, or the broker has it again."""
 
 
+_NEW = State.NEW
 _LINED_UP = {State.WAITING, State.SUSPECT, State.READY, State.COPYING}
 _KEPT_HERE = {State.EARLY, State.BLOCKED, State.WAITING, State.SUSPECT, State.READY}
 _MOVES = {
@@ -65,20 +67,21 @@ _NOT_HELD = frozenset({State.ORPHANED, State.GONE})
 class Job:
     """The pump changes it. While it is `RUNNING`, a handler's thread reads it."""
 
-    state = State.NEW
-    due = 0.0
-    """On the monotonic clock: it may not run before this."""
-
-    outcome: Copied | None = None
-    """The copy that it waits for."""
-
-    # What attempts inside this worker have added to the history in the headers.
-    first_failed_at: float | None = None
-    deferred_at: float | None = None
+    __slots__ = ("deferred_at", "delivery", "due", "first_failed_at", "message", "outcome", "state")
 
     def __init__(self, delivery: Delivery, message: Message) -> None:
         self.delivery = delivery
         self.message = message
+        self.state = _NEW
+        self.due = 0.0
+        """On the monotonic clock: it may not run before this."""
+
+        self.outcome: Copied | None = None
+        """The copy that it waits for."""
+
+        # What attempts inside this worker have added to the history in the headers.
+        self.first_failed_at: float | None = None
+        self.deferred_at: float | None = None
 
     @property
     def held(self) -> bool:
@@ -94,6 +97,10 @@ class Job:
         if self.deferred_at is not None or self.first_failed_at is not None or Header.REASON in self.delivery.headers:
             return self.deferred_at
         return _wire.read_time(self.delivery.headers.get(Header.DEFERRED_AT))
+
+
+Call: TypeAlias = Sequence[Job]
+"""The jobs for one call of the listener: one, or a batch."""
 
 
 class Inventory:

@@ -29,7 +29,8 @@ except ImportError:  # Windows.
 
 log = logging.getLogger("redeliver")
 
-_SLOT = struct.Struct("256p")
+_SLOT_SIZE = 256
+_SLOT = struct.Struct(f"{_SLOT_SIZE}p")
 _COMPANY = b"\0company"
 """In the file's first slot while the process may run handlers that the file does not show. No id has a NUL."""
 
@@ -40,10 +41,9 @@ _RETRY_AFTER = 60.0
 
 def _mark(job: Job) -> bytes:
     """What a message is known by after a crash. An id made up on arrival would not be the same then."""
-    delivery = job.delivery
-    if Header.ID in delivery.headers or delivery.id:
+    if job.message.id_is_stable or Header.ID in job.delivery.headers:
         return job.message.id.encode("utf-8", "replace")
-    return _digest(delivery.body).encode()
+    return _digest(job.delivery.body).encode()
 
 
 def _digest(data: bytes) -> str:
@@ -51,7 +51,7 @@ def _digest(data: bytes) -> str:
 
 
 def _suspect_name(mark: bytes) -> str:
-    return _digest(mark[: _SLOT.size - 1]) + ".suspect"
+    return _digest(mark[: _SLOT_SIZE - 1]) + ".suspect"
 
 
 def _try_lock(descriptor: int) -> bool:
@@ -76,7 +76,7 @@ class Journal:
         """The wall time from which the directory has seen every crash of the workers that use it."""
 
         self._config = config
-        self._lane_size = _SLOT.size * config.settings.batch_size
+        self._lane_size = _SLOT_SIZE * config.settings.batch_size
         self._name = f"{os.getpid()}-{os.urandom(4).hex()}.running"
         self._slots: mmap.mmap | None = None
         self._descriptor: int | None = None
@@ -88,16 +88,18 @@ class Journal:
 
     def begin(self, lane: int, jobs: Sequence[Job]) -> None:
         if (slots := self._slots) is not None:
-            offset = _SLOT.size + lane * self._lane_size
+            offset = _SLOT_SIZE + lane * self._lane_size
             for job in jobs:
                 _SLOT.pack_into(slots, offset, _mark(job))
-                offset += _SLOT.size
+                offset += _SLOT_SIZE
 
     def end(self, lane: int, count: int) -> None:
         """A crash from now on is not these messages'."""
         if (slots := self._slots) is not None:
-            offset = _SLOT.size + lane * self._lane_size
-            slots[offset : offset + count * _SLOT.size : _SLOT.size] = bytes(count)
+            offset = _SLOT_SIZE + lane * self._lane_size
+            while count:
+                count -= 1
+                slots[offset + count * _SLOT_SIZE] = 0
 
     def set_company(self, company: bool) -> None:
         self._company = company
@@ -165,7 +167,7 @@ class Journal:
         route = repr((address, config.adapter.canonical_name(config.route.source), config.route.subscription))
         self._directory = os.path.join(os.path.abspath(root), "crashes1", _digest(route.encode()))
         os.makedirs(self._directory, exist_ok=True)
-        size = _SLOT.size + self._lane_size * config.settings.concurrency
+        size = _SLOT_SIZE + self._lane_size * config.settings.concurrency
         with self._exclusive():  # Or another process could take the file for dead before it is locked.
             path = os.path.join(self._directory, self._name)
             self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o644)
@@ -207,7 +209,7 @@ class Journal:
                 return
             data = file.read(2**24)
             path.unlink()  # First, so that a crash right here can't count the same one twice.
-            marks = [mark for (mark,) in _SLOT.iter_unpack(data[: len(data) - len(data) % _SLOT.size]) if mark]
+            marks = [mark for (mark,) in _SLOT.iter_unpack(data[: len(data) - len(data) % _SLOT_SIZE]) if mark]
             for mark in set(marks) - {_COMPANY}:
                 with Path(self._directory, _suspect_name(mark)).open("ab") as record:
                     record.write(b"a" if len(marks) == 1 else b"c")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Callable
 from datetime import timedelta
 
 from redeliver._decide import Reason, decide, decide_deferral, deciding_error, requested_wait
@@ -20,6 +21,9 @@ class Judge:
     def __init__(self, config: WorkerConfig, gate: Gate, *, always_trace: bool) -> None:
         self.broker_retries = False
         """The pump sets this when it connects."""
+
+        self.interrupted: Callable[[], bool] = bool
+        """Whether handlers are being cancelled from outside. An executor that can do that sets it."""
 
         self.config = config
         self._gate = gate

@@ -40,12 +40,17 @@ class Process:
 
         self.claimed_at = 0.0
         self.next_turn_at = -math.inf
+        self.joined_at = -math.inf
+        self.counted: dict[object, int] = {}
+        """Flagged jobs that the broker has delivered before, and how often. Each step on it is atomic."""
+
         self._alone = False
         self._workloads: tuple[Workload, ...] = ()
         self._lock = threading.RLock()
 
-    def join(self, workload: Workload) -> None:
+    def join(self, workload: Workload, now: float) -> None:
         with self._lock:
+            self.joined_at = now
             self._workloads += (workload,)
             self.tell_journals()
 
@@ -56,9 +61,14 @@ class Process:
 
     def claim(self, job: object, now: float) -> bool:
         with self._lock:
-            if self.turn is None and now >= self.next_turn_at:
+            first = self.most_counted()
+            if self.turn is None and (job is first or (first is None and now >= self.next_turn_at)):
                 self.turn, self.claimed_at = job, now
             return self.turn is job
+
+    def most_counted(self) -> object:
+        counted = self.counted.copy()
+        return max(counted, key=counted.__getitem__, default=None)
 
     def latest_start(self) -> float:
         """When the youngest running handler began.
@@ -80,9 +90,12 @@ class Process:
             self.tell_journals()
             length = now - self.claimed_at
             self.turn, self.next_turn_at = None, now + length
+        self.wake_all()
+        return length
+
+    def wake_all(self) -> None:
         for workload in self._workloads:
             workload.wake()
-        return length
 
     def tell_journals(self) -> None:
         """Each journal shows only its own worker's handlers, so it must know whether there can be others."""

@@ -18,11 +18,10 @@ from redeliver._engine.job import Inventory, Job, State
 from redeliver._engine.journal import Journal
 from redeliver._engine.judge import Judge
 from redeliver._engine.link import Link
-from redeliver._engine.outcomes import NOT_RUN
 from redeliver._engine.process import Workload, process_for
 from redeliver._engine.quarantine import Quarantine
 from redeliver._engine.reporter import Reporter
-from redeliver._engine.runner import Runner
+from redeliver._engine.runner import Runner, not_run
 from redeliver._engine.scheduler import Scheduler
 from redeliver._engine.senders import Senders
 from redeliver._engine.settler import Settler
@@ -95,7 +94,7 @@ class Pump:
         self.stop(None)
 
     def start(self) -> None:
-        self.gate.process.join(self.gate.workload)
+        self.gate.process.join(self.gate.workload, self._now())
         self.gate.workload.journal.scan()
         self._connect()
 
@@ -123,7 +122,7 @@ class Pump:
             return deadline
         if self.link.consumer is None:
             deadline = min(deadline, self.link.reconnect_at)
-        return min(deadline, self._scheduler.deadline(now, copies_pending=self.copier.about_to_finish(now)))
+        return min(deadline, self._scheduler.deadline(now))
 
     def close(self) -> None:
         """Settle what has ended, and give the rest back uncharged."""
@@ -137,6 +136,7 @@ class Pump:
             self.executor.close(idle=not self._scheduler.outstanding)
             self.copier.close()
             self.link.close()
+            self._quarantine.gone(self.inventory.held.values())
             self.inventory.held.clear()
             self._quarantine.end_turn(self._now())
             self.gate.process.leave(self.gate.workload)
@@ -163,32 +163,32 @@ class Pump:
         self._judge.broker_retries = self.link.capabilities.broker_retries
 
     def _hand_out(self, now: float) -> bool:
-        attempts = self._scheduler.start(now, copies_pending=self.copier.about_to_finish(now))
-        if attempts:
-            if self.gate.process.turn is attempts[-1].jobs[0]:
-                self.reporter.alone(attempts[-1].jobs[0].message, len(self._quarantine.waiting))
-            self.executor.submit(attempts)
-        return bool(attempts or self._scheduler.decided)
+        for job, outcome in self._quarantine.outranked(now, self.config.clock.time()).items():
+            self._settler.copy(job, outcome)
+        calls = self._scheduler.start(now, copies_pending=self.copier.about_to_finish(now))
+        if calls:
+            if self.gate.process.turn is calls[-1][0]:
+                self.reporter.alone(calls[-1][0].message, len(self._quarantine.waiting))
+            self.executor.submit(calls)
+        return bool(calls or self._scheduler.decided)
 
     def _abandon_overdue(self, now: float) -> None:
         timeout = self.config.settings.timeout
         if timeout is None or not self._scheduler.outstanding:
             self._overdue_at = math.inf
         elif self._overdue_at == math.inf or now >= self._overdue_at:
-            self._overdue_at = now + timeout
-            for attempt, started in list(self.gate.workload.running.items()):
-                if now < started + timeout:
-                    self._overdue_at = min(self._overdue_at, started + timeout)
-                elif self.runner.abandon(attempt):
-                    self.executor.replace(attempt)
-                    if self.gate.overrun and not self.runner.is_async:
-                        self.reporter.overrun(len(self.gate.workload.abandoned))
+            overdue = self.runner.abandon_overdue(now)
+            self._overdue_at = min([now, *self.gate.workload.running.values()]) + timeout
+            for attempt in overdue:
+                self.executor.replace(attempt)
+            if overdue and self.gate.overrun and not self.runner.is_async:
+                self.reporter.overrun(len(self.gate.workload.abandoned))
 
     def _settle(self) -> bool:
         """Act on what the lanes have finished and on what the broker has answered. Returns whether there was any."""
         results = take_all(self.runner.results.popleft) if self.runner.results else []
         if self.stop_by is not None:
-            results += [(attempt, [NOT_RUN] * len(attempt.jobs)) for attempt in self.executor.recall()]
+            results += map(not_run, self.executor.recall())
             if not self._stopping:
                 self._stopping = True
                 self.copier.try_once_more()
@@ -225,6 +225,8 @@ class Pump:
         if deliveries:
             self._admission.admit(deliveries, self.link.capabilities)
         self._check_revoked()
+        if self.gate.process.counted and self.stop_by is None:  # Claim the turn before anything else can crash.
+            self._hand_out(self._now())
         return bool(deliveries)
 
     def _timeout(self, busy: bool, *, polling: bool) -> float:
@@ -246,9 +248,7 @@ class Pump:
 
     def _taken_back(self, jobs: Iterable[Job]) -> None:
         jobs = list(jobs)
-        self._settler.settle(
-            [(attempt, [NOT_RUN] * len(attempt.jobs)) for attempt in self.executor.recall()], self._now()
-        )
+        self._settler.settle(list(map(not_run, self.executor.recall())), self._now())
         self._settler.taken_back(jobs, self._now())
 
     def _settle_last(self) -> None:

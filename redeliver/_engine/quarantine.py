@@ -20,6 +20,8 @@ from redeliver.adapter import Header
 
 _PATIENCE = 10.0  # A handler that has run this long may be hung, so nobody waits for it any more.
 _POLL = 0.02
+_ARRIVALS = 0.5  # What a dead process held comes this soon after the next one starts.
+_FEWEST_COUNTED = 3
 _TOO_LONG, _A_CROWD = 60.0, 16
 
 
@@ -35,7 +37,6 @@ class Quarantine:
         self._crashes: dict[Job, int] = {}
         """Every suspect in hand."""
 
-        self._counted: Job | None = None
         self._turn: Job | None = None
         self._began_at: float | None = None
         self._group: set[Job] = set()
@@ -62,21 +63,35 @@ class Quarantine:
             return Wait(at=wall)  # More crashes are likely, and some brokers drop a message after enough deliveries.
         return None
 
-    def _examine_flagged(self, job: Job, flagged_at: float, wall: float) -> GiveUp | Wait | None:
+    def _examine_flagged(self, job: Job, flagged_at: float, wall: float) -> GiveUp | None:
         count = job.delivery.redeliveries
         self._crashes[job] = self._last_chance + count
-        if not count:
-            return None
-        # The broker counts against all that a dead worker held. So only one flagged message at a time keeps its count;
-        # the others get fresh copies, and none reaches the limit through another's crashes.
-        if self._counted is not None and self._counted.held:
-            return Wait(at=wall, flag=True)
         # A process or a journal that is older than the flag has seen no crash of this message, and can wait for one.
         watching_since = min(self._process.started, self._journal.since or math.inf)
-        if count >= self._max_crashes and watching_since > flagged_at:
+        # The count also has lost connections in it, and another message's crash while this one waited for its turn.
+        if count > max(self._max_crashes, _FEWEST_COUNTED) and watching_since > flagged_at:
             return _condemn(job, count, wall)
-        self._counted = job
+        if count:
+            self._process.counted[job] = count
+            self._process.wake_all()
         return None
+
+    def outranked(self, now: float, wall: float) -> dict[Job, Wait]:
+        """The waiting jobs that need fresh copies, because another runs first and may crash.
+
+        The broker counts against all that a dead process held. So only one flagged message keeps its count, and no
+        other reaches the limit through its crashes.
+        """
+        first = self._process.most_counted()
+        if first is None:
+            return {}
+        if self._turn is not first:
+            self.give_way(now)
+        counted, fresh = self._process.counted, Wait(at=wall, flag=True)
+        outranked = {job: fresh for job in self.waiting if job is not first and job in counted}
+        rest = [job for job in self.waiting if job not in outranked]
+        self.waiting = deque(sorted(rest, key=lambda job: job is not first))
+        return outranked
 
     def parting_copy(self, job: Job, wall: float) -> Wait | None:
         """A stop must not raise a flagged message's count. The delay keeps the copy from the closing consumer."""
@@ -87,7 +102,7 @@ class Quarantine:
     def isolates(self, job: Job) -> bool:
         return self._crashes.get(job, 0) >= self._last_chance
 
-    def take(self, now: float) -> Job | None:
+    def take(self, now: float, *, copies_pending: bool) -> Job | None:
         """A suspect that may start now. Until then this holds the process's turn, so that the others come to an end."""
         if self._turn is None and self.waiting:
             if self._joins_group(self.waiting[0]):
@@ -101,7 +116,9 @@ class Quarantine:
                 self._turn = self.waiting[0]
         if self._turn is None or self._began_at is not None:
             return None
-        if now < self._process.latest_start() + self._patience(self._turn):
+        if copies_pending and now < self._process.claimed_at + _PATIENCE:  # Settle all before a likely crash.
+            return None
+        if now < self._process.latest_start() + self._patience(self._turn) or self._others_may_be_counted(now):
             return None
         self._began_at = now
         self._process.begin_turn()
@@ -117,6 +134,7 @@ class Quarantine:
 
     def tick(self, now: float) -> None:
         if self._turn is not None and self._began_at is not None and now >= self._began_at + self._patience(self._turn):
+            self._process.counted.pop(self._turn, None)
             self.end_turn(now)
 
     def deadline(self, now: float, may_start_at: float) -> float:
@@ -126,12 +144,16 @@ class Quarantine:
             return math.inf
         if self._joins_group(self.waiting[0]):
             return may_start_at if len(self._group) < self._group_size else math.inf
+        if (first := self._process.most_counted()) is not None:
+            return may_start_at if first in self.waiting else math.inf
         return max(self._process.next_turn_at, may_start_at)
 
     def came_back(self, jobs: Iterable[Job], now: float, *, survived: bool) -> None:
         """The executor has returned these. If a handler ran to its end, they are no suspects any more."""
         for job in jobs if self._crashes else ():
             self._group.discard(job)
+            if survived:
+                self._process.counted.pop(job, None)
             if job is self._turn:
                 self.end_turn(now)
             if survived and self._crashes.pop(job, None) is not None:
@@ -139,6 +161,8 @@ class Quarantine:
 
     def gone(self, jobs: Iterable[Job], *, condemned: bool = False) -> None:
         for job in jobs if self._crashes else ():
+            if self._process.counted.pop(job, None):
+                self._process.wake_all()
             if self._crashes.pop(job, None) is not None and condemned:
                 self._journal.acquit(job)  # So that a redrive gives it a fresh start.
 
@@ -155,6 +179,13 @@ class Quarantine:
             self._group_size = 0
         elif ran and len(self.waiting) >= _A_CROWD and length * len(self.waiting) > _TOO_LONG:
             self._group_size = math.isqrt(len(self.waiting))
+
+    def _others_may_be_counted(self, now: float) -> bool:
+        """Whether a crash now could raise the count of a flagged message that is still to arrive or to be copied."""
+        assert self._turn is not None
+        process = self._process
+        arriving = _flagged_at(self._turn) is not None and now < process.joined_at + _ARRIVALS
+        return arriving or (bool(process.counted.keys() - {self._turn}) and now < process.claimed_at + _PATIENCE)
 
     def _joins_group(self, job: Job) -> bool:
         """Where one by one would take minutes, suspects run in small groups. That can cost one more crash."""

@@ -6,7 +6,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
-from redeliver._engine.job import Job, State
+from redeliver._engine.job import Call, Job, State
 from redeliver._settings import Batch
 
 
@@ -16,7 +16,7 @@ class ReadyQueue:
     def __init__(self, batch: Batch | None) -> None:
         self._batch = batch
         self._jobs: deque[Job] = deque()
-        self._lists: deque[Sequence[Job]] = deque()
+        self._lists: deque[Call] = deque()
         """Lists that were formed before and go first: the halves of a failed batch, and what could not start."""
 
     def __bool__(self) -> bool:
@@ -33,7 +33,7 @@ class ReadyQueue:
             for job in jobs:
                 job.due = now
 
-    def put_first(self, lists: Sequence[Sequence[Job]]) -> None:
+    def put_first(self, lists: Sequence[Call]) -> None:
         self._lists.extendleft(reversed(lists))
 
     def due_at(self, *, can_grow: bool) -> float:
@@ -44,13 +44,13 @@ class ReadyQueue:
             return -math.inf
         return self._jobs[0].due + self._batch.wait.total_seconds()
 
-    def take(self) -> Sequence[Job]:
+    def take(self) -> Call:
         if self._lists:
             return self._lists.popleft()
         size = 1 if self._batch is None else min(self._batch.size, len(self._jobs))
         return [self._jobs.popleft() for _ in range(size)]
 
-    def take_singly(self) -> list[Sequence[Job]]:
+    def take_singly(self) -> list[Call]:
         """Everything, where there are no batches."""
         lists = [*self._lists, *zip(self._jobs)]
         self._lists.clear()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from types import FrameType, TracebackType
 from typing import TypeAlias
@@ -16,9 +16,10 @@ from redeliver._durations import format_duration
 from redeliver._engine.attempt import Attempt
 from redeliver._engine.config import WorkerConfig
 from redeliver._engine.gate import Gate
-from redeliver._engine.job import Job
+from redeliver._engine.job import Call, Job
 from redeliver._engine.judge import Judge
 from redeliver._engine.outcomes import HANDLED, NOT_RUN, Handled, Outcome
+from redeliver._engine.plugins import with_plugins
 from redeliver._engine.reporter import Reporter
 from redeliver._errors import HandlerTimeout, UnreadableMessage
 from redeliver._listener import Listener, supervisor
@@ -26,8 +27,14 @@ from redeliver._records import Failure, Message
 
 log = logging.getLogger("redeliver")
 
-Result: TypeAlias = tuple[Attempt, Sequence[Outcome]]
-"""An outcome for each of the attempt's jobs."""
+_HANDLED = (HANDLED,)
+
+Result: TypeAlias = tuple[Call, Sequence[Outcome]]
+"""An outcome for each job."""
+
+
+def not_run(jobs: Call) -> Result:
+    return jobs, (NOT_RUN,) * len(jobs)
 
 
 class Runner:
@@ -40,30 +47,28 @@ class Runner:
         """Lanes append, and the pump takes."""
 
         self.is_async = is_async(config.listener)
-        self.interrupted: Callable[[], bool] = bool
-        """Whether handlers are being cancelled from outside. An executor that can do that replaces it."""
-
+        self.judge = judge
         self.timing_out: set[Attempt] = set()
         """Abandoned attempts whose timeouts are still to be reported."""
 
         self._listener = config.listener
+        self._call = with_plugins(config.listener, config.route, self.is_async)
         self._now = config.clock.monotonic
         self._timeout = config.settings.timeout
         self._batched = config.settings.batch is not None
         self._gate = gate
         self._workload = gate.workload
-        self._judge = judge
         self._reporter = reporter
         self._abort = abort
 
-    async def run(self, attempt: Attempt, lane: int) -> bool:
+    async def run(self, jobs: Call, lane: int) -> bool:
         """Returns false if the attempt was abandoned meanwhile. Then another has taken the lane's place."""
-        jobs, running = attempt.jobs, self._workload.running
-        attempt.lane, attempt.judge, attempt.interrupted = lane, self._judge, self.interrupted
-        attempt.started = running[attempt] = self._now()
-        if not self._gate.allows(jobs[0], attempt.started, attempt.probe):
+        running = self._workload.running
+        attempt = Attempt(jobs, lane, self.judge, self._now(), jobs[0] is self._gate.probe)
+        running[attempt] = attempt.started
+        if not self._gate.allows(jobs[0], attempt.started):
             del running[attempt]
-            self.results.append((attempt, [NOT_RUN] * len(jobs)))
+            self.results.append(not_run(jobs))
             return True
         if self._timeout is not None:
             attempt.deadline = attempt.started + self._timeout
@@ -80,7 +85,7 @@ class Runner:
                 else:
                     messages += await self._read(attempt, job)
             if messages:
-                result = self._listener(messages if self._batched else messages[0])
+                result = self._call(messages if self._batched else messages[0])
                 if self.is_async:
                     result = await result
                 if result is not None:
@@ -96,16 +101,20 @@ class Runner:
             self._conclude(attempt, error)
         return True
 
-    def abandon(self, attempt: Attempt) -> bool:
-        """For the pump. Returns false if the attempt has just ended by itself."""
-        workload = self._workload
-        workload.abandoned.add(attempt)
-        if workload.running.pop(attempt, None) is None:
-            workload.abandoned.discard(attempt)
-            return False
-        self.timing_out.add(attempt)
-        self._gate.process.tell_journals()
-        return True
+    def abandon_overdue(self, now: float) -> list[Attempt]:
+        """For the pump. Each attempt that this returns is still running, and needs a call of `time_out`."""
+        workload, overdue = self._workload, []
+        for attempt in list(workload.running):
+            if now >= attempt.deadline:
+                workload.abandoned.add(attempt)
+                if workload.running.pop(attempt, None) is None:  # It has just ended by itself.
+                    workload.abandoned.discard(attempt)
+                else:
+                    overdue.append(attempt)
+        if overdue:
+            self.timing_out.update(overdue)
+            self._gate.process.tell_journals()
+        return overdue
 
     async def time_out(self, attempt: Attempt, stack: Sequence[tuple[FrameType, int]]) -> None:
         """Fail the attempt. `stack` has the frames and lines where the handler was, outermost first."""
@@ -140,32 +149,40 @@ class Runner:
                 listener._report(failures, attempt)
 
     def _was_stopped(self, error: BaseException | None) -> bool:
-        return isinstance(error, KeyboardInterrupt) or (error is not None and self.interrupted())
+        return isinstance(error, KeyboardInterrupt) or (error is not None and self.judge.interrupted())
 
     def _conclude(self, attempt: Attempt, error: BaseException | None) -> None:
-        jobs = attempt.jobs
-        outcomes: list[Outcome]
-        if error is None:
-            if len(attempt.unread) < len(jobs):
-                self._judge.succeeded(len(jobs), probe=attempt.probe)
-            outcomes = [Handled(self._now() - attempt.started) if self._reporter.observed else HANDLED] * len(jobs)
-        elif self._was_stopped(error):  # Whatever the handler turned a cancellation into.
-            outcomes = [NOT_RUN] * len(jobs)
-            if isinstance(error, KeyboardInterrupt):
-                self._abort(error)
-        else:
-            attempt.decide(error)
-            outcomes = [attempt.verdicts.get(job, NOT_RUN) for job in jobs]
+        count = len(attempt.jobs)
+        outcomes: tuple[Outcome, ...] = _HANDLED * count
+        if error is None and self._reporter.observed:
+            outcomes = (Handled(self._now() - attempt.started),) * count
+        if error is None and self._gate.circuit is not None and len(attempt.unread) < count:
+            self.judge.succeeded(count, probe=attempt.probe)
         if error is not None or attempt.unread:
-            for index, job in enumerate(jobs):
-                outcomes[index], cause = attempt.unread.get(job, (outcomes[index], error))
-                self._reporter.failure(job.message, outcomes[index], cause)
-            attempt.error = None  # Its stack trace has the attempt in it, and would keep a cycle alive.
+            outcomes = self._with_failures(attempt, error, outcomes[0])
         if attempt.span is not None:
             self._reporter.end_span(attempt.span, outcomes[0], error, self._now() - attempt.started)
         attempt.ended = attempt not in self._workload.abandoned
-        self._workload.journal.end(attempt.lane, len(jobs))
-        self.results.append((attempt, outcomes))
+        self._workload.journal.end(attempt.lane, count)
+        self.results.append((attempt.jobs, outcomes))
+
+    def _with_failures(self, attempt: Attempt, error: BaseException | None, handled: Outcome) -> tuple[Outcome, ...]:
+        verdicts: Mapping[Job, Outcome] = {}
+        if isinstance(error, KeyboardInterrupt):
+            self._abort(error)
+        elif error is not None and not self._was_stopped(error):  # Whatever the handler turned a cancellation into.
+            attempt.decide(error)
+            verdicts = attempt.verdicts
+        outcomes = []
+        for job in attempt.jobs:
+            outcome, cause = attempt.unread.get(job) or (
+                handled if error is None else verdicts.get(job, NOT_RUN),
+                error,
+            )
+            self._reporter.failure(job.message, outcome, cause)
+            outcomes.append(outcome)
+        attempt.error = None  # Its stack trace has the attempt in it, and would keep a cycle alive.
+        return tuple(outcomes)
 
     def _ended_late(self, attempt: Attempt) -> None:
         self._workload.abandoned.discard(attempt)

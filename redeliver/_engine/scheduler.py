@@ -7,9 +7,8 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from redeliver._engine.attempt import Attempt
 from redeliver._engine.gate import Gate
-from redeliver._engine.job import Inventory, Job, State
+from redeliver._engine.job import MOST_BLOCKED, Call, Inventory, Job, State
 from redeliver._engine.key_order import KeyOrder
 from redeliver._engine.outcomes import Wait
 from redeliver._engine.quarantine import Quarantine
@@ -24,7 +23,7 @@ class Scheduler:
 
     def __init__(self, settings: WorkerSettings, inventory: Inventory, gate: Gate, quarantine: Quarantine) -> None:
         self.outstanding = 0
-        """Attempts that the executor has not returned."""
+        """Calls that the executor has not returned."""
 
         self.decided: list[Job] = []
         """Jobs whose turn has come, but whose outcome was decided on arrival. The settler takes them."""
@@ -78,7 +77,7 @@ class Scheduler:
     def has_key(self, job: Job) -> bool:
         return self._order is not None and self._order.has_key(job)
 
-    def put_back(self, lists: Sequence[Sequence[Job]], now: float) -> None:
+    def put_back(self, lists: Sequence[Call], now: float) -> None:
         """These run before all others, in these lists."""
         kept = []
         for jobs in lists:
@@ -117,26 +116,30 @@ class Scheduler:
             return 0
         if self._gate.tripped:  # Only one to probe with, when all in hand have had their turn.
             probing = any(attempt.probe for attempt in list(self._gate.workload.running)) and now < self._may_start_at()
-            return 0 if probing or any(map(self._untried, self._ready)) else min(self._inventory.room, 1)
+            if probing or any(map(self._untried, self._ready)):
+                return 0
+            # A probe that has a key stays in the worker, and must not keep the next one out.
+            extra = self._order is not None and len(self._inventory.held) < self._settings.window + MOST_BLOCKED
+            return 1 if self._inventory.room or (extra and not self._inventory.overflowing) else 0
         return self._inventory.room
 
-    def start(self, now: float, *, copies_pending: bool) -> list[Attempt]:
-        """The attempts to hand to the executor now."""
+    def start(self, now: float, *, copies_pending: bool) -> list[Call]:
+        """The calls to hand to the executor now."""
         while self._timers and self._timers[0][0] <= now:
             job = heapq.heappop(self._timers)[2]
             (self.add if job.state is State.EARLY else self.line_up)(job, now)
         self._quarantine.tick(now)
-        attempts = self._choose(now, copies_pending=copies_pending or bool(self.decided))
-        self._inventory.move([job for attempt in attempts for job in attempt.jobs], State.RUNNING)
-        self.outstanding += len(attempts)
-        return attempts
+        calls = self._choose(now, copies_pending=copies_pending or bool(self.decided))
+        self._inventory.move([job for call in calls for job in call], State.RUNNING)
+        self.outstanding += len(calls)
+        return calls
 
-    def deadline(self, now: float, *, copies_pending: bool) -> float:
+    def deadline(self, now: float) -> float:
         """When `start` may next have something to do, other than after a result or an arrival."""
         if self.decided:
             return now
         may_start_at = self._may_start_at()
-        suspect_at = may_start_at if self._has_free_lane() and not copies_pending else math.inf
+        suspect_at = may_start_at if self._has_free_lane() else math.inf
         deadline = min(self._timers[0][0] if self._timers else math.inf, self._quarantine.deadline(now, suspect_at))
         if now < self._gate.paused_until:
             deadline = min(deadline, self._gate.paused_until)
@@ -147,7 +150,7 @@ class Scheduler:
                 deadline = min(deadline, max(may_start_at, self._ready.due_at(can_grow=self._can_grow())))
         return deadline
 
-    def _choose(self, now: float, *, copies_pending: bool) -> list[Attempt]:
+    def _choose(self, now: float, *, copies_pending: bool) -> list[Call]:
         gate, circuit = self._gate, self._gate.circuit
         if now < self._may_start_at():
             self._quarantine.give_way(now)
@@ -155,39 +158,40 @@ class Scheduler:
         if circuit is not None and circuit.open and self._ready and not any(map(self._untried, self._ready)):
             circuit.close_if_only_poison(now)
         probe = gate.tripped
-        attempts = []
-        # All that can be settled is settled before a likely crash.
-        while not copies_pending and now >= self._may_start_at() and (suspect := self._take_suspect(now)) is not None:
-            attempts.append(self._attempt([suspect], now, probe=probe))
+        calls = []
+        while now >= self._may_start_at() and (suspect := self._take_suspect(now, copies_pending)) is not None:
+            calls.append(self._starting([suspect], now, probe=probe))
         if gate.process.turn is not None or not self._ready:
-            return attempts
+            return calls
         if probe:
             if now >= self._may_start_at() and self._has_free_lane():
-                attempts.append(self._attempt([self._ready.take_one(self._untried)], now, probe=True))
+                calls.append(self._starting([self._ready.take_one(self._untried)], now, probe=True))
         elif self._settings.batch is None and self._settings.rate is None:
-            attempts += map(Attempt, self._ready.take_singly())
+            gate.probe = None
+            calls += self._ready.take_singly()
         else:  # Only for lanes that are free, so that a batch is as full and a start as punctual as it can be.
-            while self.outstanding + len(attempts) < self._settings.concurrency:
-                can_grow = self._can_grow(starting=len(attempts))
+            while self.outstanding + len(calls) < self._settings.concurrency:
+                can_grow = self._can_grow(starting=len(calls))
                 if now < max(self._next_start, self._ready.due_at(can_grow=can_grow)):
                     break
-                attempts.append(self._attempt(self._ready.take(), now, probe=False))
-        return attempts
+                calls.append(self._starting(self._ready.take(), now, probe=False))
+        return calls
 
-    def _take_suspect(self, now: float) -> Job | None:
+    def _take_suspect(self, now: float, copies_pending: bool) -> Job | None:
         """Lanes that are all busy may be so only for a moment, and the turn is what empties them."""
         hung = not self._has_free_lane() and self._quarantine.all_look_hung(now)
         if hung:
             self._quarantine.give_way(now)
-        return None if hung else self._quarantine.take(now)
+        return None if hung else self._quarantine.take(now, copies_pending=copies_pending)
 
-    def _attempt(self, jobs: Sequence[Job], now: float, *, probe: bool) -> Attempt:
+    def _starting(self, jobs: Call, now: float, *, probe: bool) -> Call:
         if self._settings.rate is not None:
             interval = 1 / self._settings.rate
             self._next_start = max(self._next_start, now - max(_CATCH_UP - interval, 0)) + interval
         if probe and self._gate.circuit is not None:
             self._gate.circuit.probing(now)
-        return Attempt(jobs, probe)
+        self._gate.probe = jobs[0] if probe else None
+        return jobs
 
     def _may_start_at(self) -> float:
         gate = self._gate

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import attrs
 
 from redeliver._engine.copier import Copier, Progress
-from redeliver._engine.job import Inventory, Job, State
+from redeliver._engine.job import Call, Inventory, Job, State
 from redeliver._engine.link import Link
 from redeliver._engine.outcomes import (
     NOT_RUN,
@@ -50,13 +50,13 @@ class Settler:
         self._scheduler.outstanding -= len(results)
         handled: dict[Job, Outcome] = {}
         rejected: dict[Job, Outcome] = {}
-        again: list[Sequence[Job]] = []
-        running = State.RUNNING
-        for attempt, outcomes in results:
-            if self._quarantine.suspects:
-                self._quarantine.came_back(attempt.jobs, now, survived=NOT_RUN not in outcomes)
+        again: list[Call] = []
+        running, suspects = State.RUNNING, self._quarantine.suspects
+        for call, outcomes in results:
+            if suspects:
+                self._quarantine.came_back(call, now, survived=NOT_RUN not in outcomes)
             unfinished, halve = [], False
-            for index, job in enumerate(attempt.jobs):
+            for index, job in enumerate(call):
                 outcome = outcomes[index]
                 if job.state is not running:
                     self._orphan_ended(job, outcome, now)

@@ -2,7 +2,7 @@ import pytest
 
 from benchmarks.chaos import poison, rolling
 
-pytestmark = pytest.mark.everywhere
+pytestmark = pytest.mark.slow
 
 
 def test_rolling_restarts_condemn_nothing(tmp_path):

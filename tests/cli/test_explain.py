@@ -41,3 +41,12 @@ def test_a_huge_budget_is_worked_out(cli, text, attempts, total):
 def test_an_endless_schedule_says_that_its_figures_are_bounds(cli):
     assert explained(cli, 'max_age = "1h"\ninitial_delay = 0')["complete"] is False
     assert "more than" in cli.ok("explain", "--policy", "policy.toml")
+
+
+def test_shared_rules_that_a_named_policy_replaces_are_named(cli):
+    (cli.directory / "p.toml").write_text(
+        '[[rules]]\non = "KeyError"\nmax_attempts = 1\n'
+        '[[policies.own.rules]]\non = "OSError"\nmax_attempts = 2\n[policies.plain]\nmax_attempts = 9\n'
+    )
+    assert "shared rules for KeyError do not apply" in cli.ok("explain", "p.toml", "--policy-name", "own")
+    assert "do not apply" not in cli.ok("explain", "p.toml", "--policy-name", "plain")

@@ -1,3 +1,4 @@
+import collections
 import itertools
 import random
 import threading
@@ -36,6 +37,90 @@ def test_poison_cannot_hold_the_breaker_open(broker, clock, prefetch, ordered):
     broker.publish_many("q", [b"fine"] * 20)
     clock.run(worker, seconds="10m")
     assert worker.health().handled == 20
+
+
+@pytest.mark.parametrize("share", [0.05, 0.1])
+@pytest.mark.parametrize("ordered", [False, True])
+def test_a_steady_share_of_poison_does_not_slow_a_breaker(broker, clock, share, ordered):
+    luck, sent = random.Random(1), collections.Counter()
+    handler = Recorder(clock, lambda message: message.body == b"poison" and ValueError())
+    worker = broker.worker("q", handler, breaker=Breaker(), ordered=ordered)
+    for _ in range(600):
+        bodies = [b"poison" if luck.random() < share else b"fine" for _ in range(10)]
+        sent.update(bodies)
+        broker.publish_many("q", [Message(body, key=str(luck.random())) for body in bodies])
+        clock.run(worker, seconds=1)
+    assert worker.health().handled == sent[b"fine"]
+    clock.run(worker, seconds=31)
+    assert worker.health().dead_lettered == sent[b"poison"]
+
+
+@pytest.mark.parametrize(("count", "within"), [(1, "31s"), (3, "31s"), (7, "30m"), (100, "26h")])
+@pytest.mark.parametrize("ordered", [False, True])
+def test_nothing_but_poison_ends_in_the_dead_letters(broker, clock, count, within, ordered):
+    broker.publish_many("q", [Message(b"", key=str(number)) for number in range(count)])
+    worker = broker.worker("q", Recorder(clock), breaker=Breaker(), ordered=ordered)
+    clock.run(worker, seconds=within)
+    assert [letter.attempts for letter in broker.dead_letters("q")] == [4] * count
+    assert worker.health().ready
+
+
+@pytest.mark.parametrize(("count", "outage"), [(5, 600), (30, 6 * 3600), (5000, 48 * 3600)])
+def test_an_outage_with_no_new_traffic_dead_letters_nothing(broker, clock, count, outage):
+    broker.publish_many("q", [b""] * count)
+    worker = broker.worker("q", Recorder(clock, lambda _: clock.elapsed < outage and OSError()), breaker=Breaker())
+    clock.run(worker)
+    assert (worker.health().handled, worker.health().dead_lettered) == (count, 0)
+
+
+def test_the_message_that_opens_the_breaker_is_not_excused_for_ever(broker, clock):
+    handler = Recorder(clock, lambda message: message.body == b"poison" and ValueError())
+    worker = broker.worker("q", handler, breaker=Breaker(window=1, failure_ratio=1))
+    broker.publish("q", b"poison")
+    for _ in range(120):
+        broker.publish("q", b"fine")
+        clock.run(worker, seconds=1)
+    assert (worker.health().handled, worker.health().dead_lettered) == (120, 1)
+
+
+@pytest.mark.parametrize("breaker", [Breaker(), Breaker(window=4)])
+def test_poison_at_the_head_of_a_key_stalls_nothing_under_a_breaker(broker, clock, breaker):
+    handler = Recorder(clock, lambda message: message.body == b"poison" and ValueError())
+    broker.publish_many("q", [b"poison"] * 3 + [b"fine"] * 40, key="a")
+    broker.publish_many("q", [Message(b"fine", key=str(number)) for number in range(100)])
+    worker = broker.worker("q", handler, breaker=breaker, ordered=True)
+    clock.run(worker, seconds="10m")
+    assert (worker.health().handled, worker.health().dead_lettered) == (140, 3)
+
+
+@pytest.mark.parametrize(("followers", "passes"), [(40, True), (2000, True), (2100, False)])
+def test_other_keys_pass_the_followers_of_a_failing_key(broker, clock, followers, passes):
+    handler = Recorder(clock, lambda message: message.key == "a" and ValueError())
+    broker.publish_many("q", [b""] * (1 + followers), key="a")
+    broker.publish_many("q", [Message(b"", key=str(number)) for number in range(100)])
+    worker = broker.worker("q", handler, ordered=True)
+    clock.run(worker, seconds=0)
+    assert (worker.health().handled, worker.health().ready) == ((100, True) if passes else (0, False))
+
+
+def test_a_hung_handler_does_not_keep_the_breaker_open(live):
+    never, up = threading.Event(), threading.Event()
+
+    def handler(message):
+        if message.body == b"hang":
+            never.wait()
+        elif not up.is_set():
+            raise OSError
+
+    policy, breaker = RedeliveryPolicy(delays=[0] * 9), Breaker(cooldown=0.05)
+    live.publish_many("q", [b"hang", *[b""] * 200])
+    with live.worker("q", handler, concurrency=8, breaker=breaker, policy=policy) as worker:
+        try:
+            until(lambda: worker.health().paused)
+            up.set()
+            until(lambda: worker.health().handled == 200)
+        finally:
+            never.set()
 
 
 def test_rejections_and_a_minority_of_failures_do_not_open_it(broker, clock):

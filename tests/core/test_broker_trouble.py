@@ -2,10 +2,20 @@
 
 import asyncio
 import itertools
+import threading
 
 import pytest
 
-from redeliver import AuthenticationError, BrokerUnavailable, MessageTooLarge, PublishError, RedeliveryPolicy, _wire
+from redeliver import (
+    AuthenticationError,
+    BrokerUnavailable,
+    MessageTooLarge,
+    PublishError,
+    RedeliveryPolicy,
+    Reject,
+    Retry,
+    _wire,
+)
 from redeliver._memory import MemoryAdapter
 from tests.core.helpers import Recorder, connect_with, raising, until
 
@@ -65,6 +75,71 @@ def test_a_message_with_no_room_for_a_retrys_headers_waits_in_the_worker(clock):
         clock.run(broker.worker("q", handler), seconds=60)
         assert handler.times == [0, 1, 6, 31]
         assert [letter.attempts for letter in broker.dead_letters("q")] == [4]
+
+
+@pytest.mark.parametrize("slow", ["send_retries", "send_dead_letters"])
+def test_a_copy_that_waits_for_its_confirm_holds_up_nothing(slow):
+    confirm, beats = threading.Event(), []
+
+    class Slow(MemoryAdapter):
+        def consume(self, route, prefetch):
+            consumer = super().consume(route, prefetch)
+            consumer.keep_alive, consumer.keep_alive_interval = beats.append, 0.01
+            return consumer
+
+    def wait_and_send(self, route, copies):
+        confirm.wait()
+        return getattr(MemoryAdapter, slow)(self, route, copies)
+
+    setattr(Slow, slow, wait_and_send)
+
+    def handler(message):
+        if message.body != b"fine":
+            raise Reject if message.body == b"send_dead_letters" else Retry(after="1h")
+
+    with connect_with(Slow) as broker, broker.worker("q", handler) as worker:
+        try:
+            broker.publish_many("q", [b"send_retries", b"send_dead_letters", b"fine"] * 100)
+            until(lambda: worker.health().handled == 100 and worker.health().held == 100, 20)
+            beats.clear()
+            until(lambda: beats)
+        finally:
+            confirm.set()
+        until(lambda: (worker.health().retried, worker.health().dead_lettered, worker.health().held) == (100, 100, 0))
+
+
+def test_a_full_queue_that_refuses_retries_drains(clock):
+    class Bounded(MemoryAdapter):
+        def send_retries(self, route, copies):
+            if len(self._store.declare(route.source, None).stored) >= 50:
+                return [PublishError("the queue is full")] * len(copies)
+            return super().send_retries(route, copies)
+
+    with connect_with(Bounded, clock) as broker:
+        handler = Recorder(clock, lambda message: message.attempt == 1 and ValueError())
+        worker = broker.worker("q", handler, policy=RedeliveryPolicy(delays=[2]))
+        ids = broker.publish_many("q", [b""] * 83)
+        clock.run(worker, seconds=60)
+        assert sorted((m.id, m.attempt) for m in handler.messages) == sorted(itertools.product(ids, (1, 2)))
+        assert min(at for m, at in zip(handler.messages, handler.times, strict=True) if m.attempt == 2) >= 2
+        assert (worker.health().handled, worker.health().retried, worker.health().ready) == (83, 83, True)
+
+
+def test_handled_is_reported_only_after_the_ack(clock):
+    failures = iter([BrokerUnavailable("cut")])
+
+    class Cut(MemoryAdapter):
+        def consume(self, route, prefetch):
+            consumer = super().consume(route, prefetch)
+            for error in itertools.islice(failures, 1):
+                consumer.ack = raising(error)
+            return consumer
+
+    with connect_with(Cut, clock) as broker:
+        events = []
+        broker.publish("q", b"")
+        clock.run(broker.worker("q", lambda _: None, on_event=events.append))
+        assert [event.kind for event in events] == ["connected", "disconnected", "connected", "handled"]
 
 
 def failing_to_receive(errors):

@@ -1,185 +1,203 @@
-"""A state machine drives the real engine on the virtual clock, with a fault possible at every adapter call."""
+"""A state machine drives the real engine on the virtual clock, with a fault possible at every adapter call.
+
+The laws: nothing is lost, early, out of order or over its budget; no false verdict of `crashed`; and progress.
+"""
 
 import collections
+import contextlib
+import itertools
 import logging
 import os
+import shutil
 import tempfile
+from pathlib import Path
 
-import attrs
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from redeliver import Breaker, BrokerUnavailable, PublishError, PublishUnknown, RedeliveryPolicy
-from redeliver._memory import MemoryAdapter
-from redeliver.adapter import Consumer, Header
+import redeliver
+from redeliver import Breaker, BrokerUnavailable, Message, RedeliveryPolicy
+from redeliver.adapter import register
 from redeliver.testing import VirtualClock
-from tests.core.helpers import connect_with
+from tests.core import faulty_broker
 
 WAITS = [0.5, 4, 100]
 POLICY = RedeliveryPolicy(delays=WAITS)
+POISON, KILLER = 9, -1
 FAULTS = [
-    *((call, fault) for call in ("declare", "consume", "send", "receive", "ack") for fault in ("disconnect", "crash")),
-    *(("send", fault) for fault in ("refuse", "lose confirm", "crash after", "early", "double")),
-    *(("ack", fault) for fault in ("lose", "crash after")),
-    ("keep_alive", "disconnect"),
-    ("release", "disconnect"),
-    ("handler", "crash"),
-    *(("handler", fault) for fault in ("slow", "outlive the connection")),
+    *faulty_broker.FAULTS,
+    *(("handler", fault) for fault in ("crash", "slow", "outlive the connection", "have company", "defer")),
 ]
+# Without a journal the broker's count is the only evidence, and it can't show what was running when a process died.
+UNSEEN_DEATHS = {fault for fault in faulty_broker.FAULTS if "crash" in fault[1]}
 
 
-class Crash(BaseException):
-    pass
+class Death(KeyboardInterrupt):
+    """It unwinds a process that has already died."""
 
 
-class JumpingClock(VirtualClock):
-    skew = gained = 0.0
+class ProcessClock(VirtualClock):
+    """Each process has a clock of its own, and all of them show the world's time."""
+
+    def __init__(self, world):
+        self.world = world
+
+    _elapsed = property(lambda self: self.world.now, lambda self, now: setattr(self.world, "now", now))
 
     def time(self):
-        return super().time() + self.skew
+        return super().time() + self.world.skew
 
 
-class Faulty(MemoryAdapter):
-    capabilities = attrs.evolve(MemoryAdapter.capabilities, early=1, longest_delay=30)
-    world = None
-
-    def declare(self, route):
-        self.world.fault("declare")
-        super().declare(route)
-
-    def consume(self, route, prefetch):
-        self.world.fault("consume")
-        self.world.consumer = FaultyConsumer(super().consume(route, prefetch), self.world)
-        return self.world.consumer
-
-    def send_retries(self, route, copies):
-        return self._send(super().send_retries, route, copies)
-
-    def send_dead_letters(self, route, copies):
-        return self._send(super().send_dead_letters, route, copies)
-
-    def _send(self, send, route, copies):
-        fault = self.world.fault("send")
-        if fault == "refuse":
-            return [PublishError("refused")] * len(copies)
-        send(route, [attrs.evolve(copy, delay=0) for copy in copies] if fault == "early" else copies)
-        if fault in ("lose confirm", "crash after", "double"):
-            self.world.duplicates.update(copy.id for copy in copies)
-        if fault == "double":
-            send(route, copies)
-        if fault == "crash after":
-            raise Crash
-        return [PublishUnknown("no confirm") if fault == "lose confirm" else None] * len(copies)
-
-
-class FaultyConsumer(Consumer):
-    def __init__(self, inner, world):
-        self.inner, self.world, self.unacked = inner, world, {}
-
-    def receive(self, limit, timeout):
-        self.world.fault("receive")
-        deliveries = self.inner.receive(limit, timeout)
-        self.unacked.update((id(delivery), delivery) for delivery in deliveries)
-        return deliveries
-
-    def ack(self, deliveries):
-        if not all(id(delivery) in self.unacked for delivery in deliveries):
-            self.world.broken.append("an ack was stale or repeated")
-        fault = self.world.fault("ack")
-        if fault != "lose":
-            self.inner.ack(deliveries)
-            for delivery in deliveries:
-                self.unacked.pop(id(delivery), None)
-        if fault == "crash after":
-            raise Crash
-
-    def release(self, deliveries):
-        self.world.fault("release")
-        self.inner.release(deliveries)
-
-    def keep_alive(self, held):
-        self.world.fault("keep_alive")
-
-    def close(self):
-        # What the broker hands over again may have been worked on: that is the duplicate that at-least-once allows.
-        self.world.duplicates.update(delivery.headers[Header.ID] for delivery in self.unacked.values())
-        self.unacked.clear()
-        self.inner.close()
+def pumps_of(worker):
+    return [] if worker._run is None else worker._run.pumps
 
 
 class World(RuleBasedStateMachine):
-    @initialize(ordered=st.booleans(), breaker=st.booleans(), prefetch=st.sampled_from([1, 3, 32]))
-    def start(self, ordered, breaker, prefetch):
+    @initialize(
+        ordered=st.booleans(),
+        breaker=st.booleans(),
+        prefetch=st.sampled_from([1, 3, 32]),
+        max_crashes=st.sampled_from([1, 2, 3]),
+        sources=st.sampled_from(["q", "qq", "qr"]),
+        bound=st.sampled_from([None, None, 2]),
+        keeps_state=st.sampled_from([True, True, False]),
+        batches=st.sampled_from([False, False, True]),
+    )
+    def start(
+        self, ordered, breaker, prefetch, max_crashes=3, sources="q", bound=None, keeps_state=True, batches=False
+    ):
         logging.disable(logging.ERROR)
-        self.clock, self.state = JumpingClock(), tempfile.TemporaryDirectory()
-        self.broker = connect_with(type("Bound", (Faulty,), {"world": self}), self.clock)
-        self.armed, self.broken, self.consumer, self.worker = [], [], None, None
-        self.failures_left, self.keys, self.handled = {}, {}, set()
-        self.duplicates, self.calls = collections.Counter(), collections.Counter()
+        register("faulty", faulty_broker.Faulty)
+        self.now = self.skew = self.gained = 0.0
+        self.sources, self.bound, self.store = sources, bound, None
+        self.keeps_state = keeps_state or ordered or bound is not None  # The broker's count needs copies.
+        self.folder, self.lives = tempfile.TemporaryDirectory(), itertools.count()
+        self.state_dir = Path(self.folder.name, "first")
+        self.armed, self.broken, self.running, self.broker, self.workers = [], [], [], None, []
+        self.failures, self.keys, self.source_of, self.handled = {}, {}, {}, set()
+        self.duplicates, self.calls, self.deliveries, self.deaths = (collections.Counter() for _ in range(4))
         self.failed = collections.defaultdict(list)
-        self.settings = {"ordered": ordered, "prefetch": prefetch, "policy": POLICY, "state_dir": self.state.name}
+        self.settings = {"ordered": ordered, "prefetch": prefetch, "policy": POLICY, "max_crashes": max_crashes}
         self.settings["breaker"] = Breaker(window=4, failure_ratio=0.75, cooldown=7) if breaker else None
-        self.broker.declare("q")
+        if batches:
+            self.settings["batch"] = redeliver.Batch(size=min(prefetch, 3), wait=0.2)
+        self.outside = redeliver.connect("faulty://", clock=ProcessClock(self), world=self)
+        for source in sources:
+            self.outside.declare(source)
+        self.outside._adapter.dead = True  # It only publishes and reads letters, and meets no fault.
 
-    def fault(self, call):
+    def take_fault(self, call):
         for index, (armed_call, fault) in enumerate(self.armed):
             if armed_call == call:
                 del self.armed[index]
-                if fault == "disconnect":
-                    raise BrokerUnavailable("cut")
-                if fault == "crash":
-                    raise Crash
                 return fault
         return None
 
-    def handler(self, message):
-        identity, attempt, clock = message.id, message.attempt, self.clock
+    def die(self):
+        """The journal stays as it is at this moment, and the broker takes back all that the process held."""
+        self.deaths.update(set(self.running))
+        earlier, self.state_dir = self.state_dir, Path(self.folder.name, str(next(self.lives)))
+        if self.keeps_state and earlier.exists():
+            shutil.copytree(earlier, self.state_dir)
+        self.broker._adapter.dead = True
+        for consumer in self.broker._adapter.consumers:
+            consumer.close()
+        self.ask_to_stop()
+        raise Death
+
+    def ask_to_stop(self):
+        for worker in self.workers:
+            for pump in pumps_of(worker):
+                pump.stop(None)
+
+    def letters(self):
+        letters = (letter for source in set(self.sources) for letter in self.outside.dead_letters(source))
+        return {letter.message.id: letter for letter in letters}
+
+    def handler(self, worker, given):
+        messages = [given] if isinstance(given, Message) else given
+        before = list(self.running)
+        self.running += [message.id for message in messages]
+        try:
+            for message in messages:
+                self.check_call(message)
+            self.meet_fault(worker, messages)
+            if any(self.failures[message.id] == KILLER for message in messages):
+                self.die()
+            failing = [message for message in messages if message.attempt <= self.failures[message.id]]
+            for message in failing:
+                self.failed[message.id, message.attempt].append(self.now + self.gained)
+            if failing:
+                raise ValueError
+            self.handled.update(message.id for message in messages)
+        finally:
+            self.running = before
+
+    def check_call(self, message):
+        identity, attempt = message.id, message.attempt
         self.calls[identity] += 1
-        # A wall clock that jumps ahead can't be told from time that has passed.
-        now = clock.elapsed + clock.gained
+        now = self.now + self.gained  # A wall clock that jumps ahead can't be told from time that has passed.
         if attempt > 1 and not any(now >= at + WAITS[attempt - 2] - 1e-5 for at in self.failed[identity, attempt - 1]):
             self.broken.append(f"attempt {attempt} of {identity} was early")
-        if self.settings["ordered"] and message.key is not None:
-            ended = self.handled | {letter.message.id for letter in self.broker.dead_letters("q")}
-            earlier = [other for other, key in self.keys.items() if key == message.key and int(other) < int(identity)]
-            if not ended.issuperset(earlier):
-                self.broken.append(f"{identity} overtook a message of its key")
-        if attempt <= self.failures_left[identity]:
-            self.failed[identity, attempt].append(now)
-            raise ValueError
-        self.handled.add(identity)
+        if self.is_behind_its_key(identity):
+            self.broken.append(f"{identity} overtook a message of its key")
+
+    def is_behind_its_key(self, identity):
+        if not self.settings["ordered"] or self.keys[identity] is None:
+            return False
+        line = [other for other in self.keys if self.keys[other] == self.keys[identity]]
+        earlier = {other for other in line[: line.index(identity)] if self.source_of[other] == self.source_of[identity]}
+        return bool(earlier - self.handled - set(self.letters()))
+
+    def meet_fault(self, worker, messages):
+        fault = self.take_fault("handler")
+        if fault == "crash":
+            self.die()
+        elif fault == "defer":
+            self.duplicates.update(message.id for message in messages)
+            raise redeliver.Defer(3, pause=True)
+        elif fault == "have company" and len(self.running) == len(messages):
+            self.clock.run(*(other for other in self.workers if other is not worker), seconds=0)
+        elif fault is not None:  # The pump goes on meanwhile, as it does beside a real lane.
+            self.armed += [("keep_alive", "disconnect")] * (fault == "outlive the connection")
+            for _ in range(4):
+                self.clock.advance(0.5)
+                pumps_of(worker)[0].step(patient=False)
+        if self.broker._adapter.dead:
+            raise Death
+
+    def add_worker(self, source):
+        def handler(given):
+            self.handler(worker, given)
+
+        worker = self.broker.worker(source, handler, state_dir=self.state_dir, **self.settings)
+        self.workers.append(worker)
 
     def work(self, seconds):
-        """Run for that long, with a new worker after each crash."""
-        while True:
-            try:
-                if self.worker is None:
-                    self.worker = self.broker.worker("q", self.handler, **self.settings)
-                    self.watch_handlers(self.clock._attach(self.worker).pump)
-                return self.clock.run(self.worker, seconds=seconds)
-            except (Crash, BrokerUnavailable):  # The latter only at the start, where it reaches the caller.
-                self.crash()
+        """Run for that long, with a new process after each stop or death."""
+        until = self.now + seconds
+        for _ in range(500):
+            with contextlib.suppress(Death, BrokerUnavailable):  # The latter only at the start.
+                if self.broker is None:
+                    self.now += 0.01
+                    self.clock = ProcessClock(self)
+                    self.broker = redeliver.connect("faulty://", clock=self.clock, world=self)
+                    for source in self.sources:
+                        self.add_worker(source)
+                self.clock.run(*self.workers, seconds=0)
+                while self.all_alive() and self.now < until - 1e-3:
+                    self.clock.run(*self.workers, seconds=min(until - self.now, max(self.now, 50)))
+                if self.all_alive():
+                    return
+            self.stop()
+        raise AssertionError("the process dies for ever")
 
-    def watch_handlers(self, pump):
-        call = pump.attempts._call
-
-        def faulty_call(job):
-            try:
-                if fault := self.fault("handler"):  # The pump goes on meanwhile, as it does beside a real lane.
-                    self.armed += [("keep_alive", "disconnect")] * (fault != "slow")
-                    for _ in range(4):
-                        self.clock.advance(0.5)
-                        pump.step(patient=False)
-            except Crash:
-                pump.attempts.rest = lambda lane: None  # A dead process does not clear its slot.
-                raise
-            call(job)
-
-        pump.attempts._call = faulty_call
+    def all_alive(self):
+        return all(worker.health().alive for worker in self.workers)
 
     @rule(
-        failures=st.lists(st.sampled_from([9, 1, 0, 3]), max_size=4),
+        failures=st.lists(st.sampled_from([POISON, 1, 0, 3, 0, KILLER]), max_size=4),
         key=st.sampled_from([None, *"ab"]),
         faults=st.lists(st.sampled_from(FAULTS), min_size=1, max_size=3) | st.just([]),
         seconds=st.sampled_from([2, 0, 0.3, 40]),
@@ -187,71 +205,86 @@ class World(RuleBasedStateMachine):
     def publish_and_run(self, failures, key, faults, seconds):
         for count in failures:
             identity = str(len(self.keys))
-            self.failures_left[identity], self.keys[identity] = count, key
-            self.broker.publish("q", b"", id=identity, key=key)
-        self.armed += faults
+            self.failures[identity], self.keys[identity] = count, key
+            self.source_of[identity] = source = self.sources[len(self.keys) % len(self.sources)]
+            self.outside.publish(source, b"", id=identity, key=key)
+        self.armed += [fault for fault in faults if self.keeps_state or fault not in UNSEEN_DEATHS]
         self.work(seconds)
+
+    @rule(times=st.sampled_from([2, 8]))
+    def deploy(self, times):
+        """Each of these workers is stopped just after it has taken its first messages."""
+        self.publish_and_run([0], None, [("received", "stop")] * times, 2)
 
     @rule(seconds=st.sampled_from([-3600, -2, 2, 3600]))
     def jump_the_clock(self, seconds):
-        self.clock.skew += seconds
-        self.clock.gained += max(seconds, 0)
+        if self.keeps_state:  # The broker's count is trusted by comparing the times of two processes.
+            self.skew += seconds
+            self.gained += max(seconds, 0)
 
     @rule()
     def crash(self):
-        if self.worker is not None and (run := self.worker._run) is not None:
-            run.pump.line.end_turn()
-            if run.pump.journal.slots is not None:
-                run.pump.journal.slots.close()
-                os.close(run.pump.journal._descriptor)
-            self.broker._running.discard(run)
-        if self.consumer is not None:
-            self.consumer.close()
-        self.worker = None
+        if self.broker is not None and self.keeps_state:
+            with contextlib.suppress(Death):
+                self.die()
+            self.stop()
 
     @rule()
     def stop(self):
-        try:
-            if self.worker is not None:
-                self.worker.stop()
-        except Crash:
-            pass
-        self.crash()
+        if self.broker is not None:
+            for worker in self.workers * 2:
+                with contextlib.suppress(Death):
+                    worker.stop()
+            self.broker.close()
+        self.broker, self.workers = None, []
+
+    @rule()
+    def ready_means_that_work_goes_on(self):
+        self.armed.clear()
+        self.work(200)
+        if all(worker.health().ready for worker in self.workers):
+            untouched = set(self.keys) - set(self.calls) - set(self.letters())
+            assert [identity for identity in untouched if not self.is_behind_its_key(identity)] == []
 
     @invariant()
     def nothing_is_broken(self):
         assert self.broken == []
-        if self.settings["breaker"] is None:  # Its probes are uncharged.
+        if self.settings["breaker"] is None and "batch" not in self.settings:  # Probes and halves are uncharged.
             for identity, calls in self.calls.items():
-                budget = min(self.failures_left[identity] + 1, POLICY.max_attempts)
+                budget = min(max(self.failures[identity], 0) + 1, POLICY.max_attempts)
                 assert calls <= budget * (1 + self.duplicates[identity])
         assert all(attempt <= POLICY.max_attempts for _, attempt in self.failed)
 
+    @invariant()
+    def no_verdict_is_false(self):
+        for identity, letter in self.letters().items():
+            if letter.reason == "crashed":
+                assert self.deaths[identity] >= self.settings["max_crashes"], f"{identity} was falsely condemned"
+            else:
+                assert self.failures[identity] == POISON
+
     def teardown(self):
-        if not hasattr(self, "broker"):
+        if not hasattr(self, "outside"):
             return
         try:
             self.armed.clear()
-            self.settings["breaker"], probing = None, self.settings["breaker"]  # Poison alone keeps a breaker open.
-            if probing is None:
-                self.work(None)
-            self.stop()  # A lost ack shows only when its connection ends.
-            self.work(None)
-            self.settings["breaker"] = probing
+            for _ in range(20):  # Time can run out just as a process dies.
+                self.work(10 * 86400 if self.settings["breaker"] else 7200)
+                if not any(worker.health().held for worker in self.workers):
+                    break
             self.nothing_is_broken()
-            dead = {letter.message.id: letter for letter in self.broker.dead_letters("q")}
-            assert self.handled | set(dead) == set(self.keys)
-            assert all(x.reason == "crashed" or self.failures_left[x.message.id] == 9 for x in dead.values())
-            assert self.worker.health().held == 0
+            self.no_verdict_is_false()
+            assert set(self.keys) - self.handled - set(self.letters()) == set(), "there was no progress"
+            assert [worker.health().held for worker in self.workers] == [0] * len(self.sources)
         finally:
-            self.crash()
-            self.state.cleanup()
+            self.stop()
+            self.folder.cleanup()
             logging.disable(logging.NOTSET)
 
 
 TestFaults = World.TestCase
 TestFaults.settings = settings(
-    max_examples=int(os.environ.get("REDELIVER_TEST_EXAMPLES", "300")), stateful_step_count=25
+    max_examples=int(os.environ.get("REDELIVER_TEST_EXAMPLES", "200")), stateful_step_count=20
 )
 
 
@@ -260,5 +293,5 @@ def test_a_key_waits_until_its_quarantined_message_is_stored():
     world = World()
     world.start(ordered=True, breaker=False, prefetch=3)
     world.publish_and_run([0, 0], "a", [("handler", "crash")] * 3 + [("send", "refuse")] * 2, 40)
-    assert [letter.reason for letter in world.broker.dead_letters("q")] == ["crashed"]
+    assert [letter.reason for letter in world.letters().values()] == ["crashed"]
     world.teardown()

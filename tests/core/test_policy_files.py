@@ -122,3 +122,18 @@ def test_loading_imports_nothing(load, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     assert load("[[rules]]\non = 'tripwire.Error'").rules[0].on == ("tripwire.Error",)
     assert "tripwire" not in sys.modules
+
+
+def test_a_file_whose_rules_and_delays_multiply_is_refused_with_the_limit(tmp_path):
+    file = tmp_path / "policy.json"
+    file.write_text(json.dumps({"delays": [1] * 10_000, "rules": [{"on": "E"}] * 15_000}, separators=(",", ":")))
+    with pytest.raises(PolicyError, match="1,000,000 at most"):
+        RedeliveryPolicy.load(file)
+
+
+@pytest.mark.parametrize("value", [-1, 0, "unlimited", None])
+def test_a_wish_for_endless_attempts_gets_the_cure(tmp_path, value):
+    file = tmp_path / "policy.toml"
+    file.write_text(f"max_attempts = {'inf' if value is None else json.dumps(value)}")
+    with pytest.raises(PolicyError, match="set max_age"):
+        RedeliveryPolicy.load(file)

@@ -1,7 +1,10 @@
 """Real crashes on sqlite://. The contract suite has the plain case on every broker; these are the hard ones."""
 
 import collections
+import contextlib
+import os
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -11,18 +14,29 @@ import redeliver
 from tests.core.helpers import Recorder, until
 
 WORKER = """
-import os, sys, time, redeliver
-url, state_dir, ledger = sys.argv[1:4]
+import concurrent.futures, multiprocessing, os, sys, time, redeliver
+url, state_dir, ledger, way = sys.argv[1:5]
+pool = concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
 def handler(message):
     with open(ledger, "a") as file:
         file.write(f"{message.body.decode()} {message.attempt}\\n")
-    time.sleep(0.3 if message.body == b"slow" else 0.002)
+    time.sleep(1 if message.body == b"slow" else 0.002)
+    if way == "pool":
+        with open(ledger + ".pids", "a") as file:
+            print(pool.submit(os.getpid).result(), file=file)
     if message.body.startswith(b"poison"):
         os._exit(9)
+def of_batches(messages):
+    for message in messages:
+        handler(message)
+settings = {"batch": redeliver.Batch(size=10, wait=0.1)} if way == "batches" else {"concurrency": 8}
 with redeliver.connect(url) as broker:
-    workers = [broker.worker(s, handler, concurrency=8, state_dir=state_dir) for s in ("q", "other")]
+    workers = [
+        broker.worker(source, of_batches if way == "batches" else handler, state_dir=state_dir, **settings)
+        for source in ("q", "other")
+    ]
     with workers[0], workers[1]:
-        sys.stdin.read()
+        os.read(0, 1)
 """
 
 
@@ -31,9 +45,9 @@ class Farm:
         self.url = f"sqlite:///{directory}/broker.db"
         self.state, self.ledger = directory / "state", directory / "ledger"
 
-    def run(self, messages, processes=1, between=lambda: None):
+    def run(self, messages, processes=1, between=lambda: None, way="plain"):
         """Restart crashed workers until all is settled. Returns the calls by body, and the dead letters."""
-        command = [sys.executable, "-c", WORKER, self.url, self.state, self.ledger]
+        command = [sys.executable, "-c", WORKER, self.url, self.state, self.ledger, way]
         with redeliver.connect(self.url) as broker:
             for source, bodies in messages.items():
                 broker.declare(source)
@@ -79,8 +93,24 @@ def test_processes_that_share_a_directory_share_the_count(farm):
 
 
 def test_another_worker_in_the_same_process_is_not_blamed(farm):
-    _, letters = farm.run({"q": [b"poison"], "other": [b"slow"]})
-    assert letters == [(b"poison", "crashed")]
+    poisons = [b"poison1", b"poison2", b"poison3"]
+    _, letters = farm.run({"q": poisons, "other": [b"slow"]})
+    assert letters == [(poison, "crashed") for poison in poisons]
+
+
+def test_a_pools_child_that_outlives_the_crash_does_not_hide_it(farm):
+    try:
+        calls, letters = farm.run({"q": [b"poison"]}, way="pool")
+    finally:
+        for pid in set(farm.ledger.with_suffix(".pids").read_text().split()):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(int(pid), signal.SIGKILL)
+    assert (calls["poison"], letters) == (3, [(b"poison", "crashed")])
+
+
+def test_a_crash_inside_a_batch_condemns_only_its_cause(farm):
+    calls, letters = farm.run({"q": around(b"poison")}, way="batches")
+    assert (calls["poison"], letters) == (3, [(b"poison", "crashed")])
 
 
 def test_with_the_disk_lost_at_each_crash_the_brokers_count_finds_it(farm):

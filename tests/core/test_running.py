@@ -136,6 +136,25 @@ def test_a_signal_lets_the_running_handler_finish(number, way, output):
     assert subprocess.check_output([sys.executable, "-c", SIGNALLED, str(int(number)), way], text=True) == output
 
 
+TWO_WORKERS = """
+import asyncio, os, signal, redeliver
+async def main():
+    broker = redeliver.connect("memory://")
+    workers = [broker.worker(source, print) for source in "ab"]
+    both = asyncio.gather(*(worker.arun() for worker in workers))
+    while not all(worker.health().ready for worker in workers):
+        await asyncio.sleep(0.01)
+    os.kill(os.getpid(), signal.SIGTERM)
+    await asyncio.wait_for(both, 30)
+    print([worker.health().alive for worker in workers], signal.getsignal(signal.SIGTERM) is signal.SIG_DFL)
+asyncio.run(main())
+"""
+
+
+def test_sigterm_stops_every_worker_that_the_main_thread_runs():
+    assert subprocess.check_output([sys.executable, "-c", TWO_WORKERS], text=True) == "[False, False] True\n"
+
+
 async def soon(condition):
     async with asyncio.timeout(60):
         while not condition():

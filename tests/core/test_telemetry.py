@@ -47,6 +47,15 @@ def test_redact_comes_before_the_broker_the_log_and_the_events(broker, clock, ca
     assert "hunt" not in repr((letter, handler.messages, events)) + caplog.text
 
 
+@pytest.mark.parametrize("redact", [None, str.upper])
+def test_a_dead_letters_record_has_the_exception_unless_it_is_redacted(broker, clock, caplog, redact):
+    error = ValueError("no")
+    broker.publish("q", b"")
+    clock.run(broker.worker("q", raising(error), policy=TWICE, redact=redact))
+    assert [record.exc_info and record.exc_info[1] for record in caplog.records] == [None, None if redact else error]
+    assert "traceback" in caplog.text.lower()
+
+
 # In a process of its own, because OpenTelemetry's providers are global and can be set only once.
 TRACED = """
 import json, redeliver
@@ -100,3 +109,51 @@ def test_a_span_per_attempt_in_the_producers_trace_and_the_metrics():
         "redeliver.retries": 1,
         "redeliver.dead_letters": 1,
     }
+
+
+SENDING = """
+import json, os, sys, redeliver
+from opentelemetry import metrics, trace
+from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
+from redeliver._memory import MemoryAdapter
+
+spans = []
+class Collect(SpanProcessor):
+    def on_end(self, span):
+        spans.append(dict(span.attributes))
+        if sys.argv[1] == "broken processor":
+            raise RuntimeError
+provider = TracerProvider()
+provider.add_span_processor(Collect())
+trace.set_tracer_provider(provider)
+if sys.argv[1] == "old api":
+    meter = metrics.get_meter("redeliver")
+    histogram = type(meter).create_histogram
+    type(meter).create_histogram = lambda self, name, unit="", description="": histogram(self, name, unit)
+if sys.argv[1] == "off":
+    os.environ["REDELIVER_TELEMETRY"] = "off"
+
+class Refusing(MemoryAdapter):
+    def send(self, destination, messages):
+        return [redeliver.PublishError()] if destination == "full" else super().send(destination, messages)
+redeliver.adapter.register("pyamqp", lambda url: Refusing("memory://"))
+with redeliver.connect("pyamqp://me:secret@first:5673;pyamqp://second") as broker:
+    broker.publish_many("q", [b"", b""])
+    try:
+        broker.publish("full", b"")
+    except redeliver.PublishError:
+        pass
+    worker = broker.worker("q", lambda _: worker.stop(), batch=redeliver.Batch(size=2))
+    worker.run()
+print(json.dumps([worker.health().handled, spans]))
+"""
+
+
+@pytest.mark.parametrize("way", ["as usual", "old api", "broken processor", "off"])
+def test_spans_name_the_server_and_never_break_the_job(way):
+    handled, spans = json.loads(subprocess.check_output([sys.executable, "-c", SENDING, way]))
+    assert handled == 2
+    names = ("messaging.system", "server.address", "server.port", "messaging.batch.message_count", "error.type")
+    where = ("rabbitmq", "first", 5673)
+    expected = [] if way == "off" else [(*where, 2, None), (*where, None, "PublishError"), (*where, 2, None)]
+    assert [tuple(map(span.get, names)) for span in spans] == expected
