@@ -25,8 +25,8 @@ from redeliver_pulsar._client import Connection
 from redeliver_pulsar._errors import translated
 from redeliver_pulsar._names import without_partition
 from redeliver_pulsar._plan import Plan
+from redeliver_pulsar._reading import Receipt
 from redeliver_pulsar._settings import Settings
-from redeliver_pulsar._wire import Receipt
 
 _log = logging.getLogger("redeliver.pulsar")
 

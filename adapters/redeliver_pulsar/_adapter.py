@@ -11,7 +11,7 @@ import attrs
 
 from redeliver import ConfigurationError
 from redeliver.adapter import Adapter, Browser, Capabilities, Consumer, Finding, Outgoing, Route, Stats
-from redeliver_pulsar import _checklist, _names, _schemas, _topics, _wire
+from redeliver_pulsar import _checklist, _names, _schemas, _topics, _writing
 from redeliver_pulsar._acks import AckRepeater
 from redeliver_pulsar._admin import Admin
 from redeliver_pulsar._browser import PulsarBrowser
@@ -41,7 +41,7 @@ class PulsarAdapter(Adapter):
             longest_delay=self._settings.longest_delay,
             subscriptions=True,
             ordering=True,
-            properties=_wire.PROPERTIES,
+            properties=_writing.PROPERTIES,
             max_message_size=self._settings.max_message_size,
             max_headers_size=2**20,
             max_header_size=2**18,

@@ -10,7 +10,7 @@ import pulsar
 
 from redeliver import BrokerUnavailable
 from redeliver.adapter import Browser, Delivery, Route
-from redeliver_pulsar import _binding, _topics, _wire
+from redeliver_pulsar import _binding, _reading, _topics
 from redeliver_pulsar._client import Connection
 from redeliver_pulsar._errors import Busy, Missing, translated
 from redeliver_pulsar._feed import Feed
@@ -70,11 +70,11 @@ class PulsarBrowser(Browser):
                 if (message := partition.next()) is None:
                     del self._unread[0]
                     continue
-                letter, native = _wire.read(message, partition.feed, copy_of=self._plan.source)
+                letter, native = _reading.read(message, partition.feed, copy_of=self._plan.source)
                 if letter.receipt.locked:
-                    self.truncated = f"a letter is left out, because {_wire.LOCKED}"
+                    self.truncated = f"a letter is left out, because {_reading.LOCKED}"
                     continue
-                _wire.describe_letter(letter, native, self._plan, self._route)
+                _reading.describe_letter(letter, native, self._plan, self._route)
                 letters.append(letter)
                 size += len(letter.body)
         return letters

@@ -14,7 +14,7 @@ import pulsar
 
 from redeliver import BrokerUnavailable
 from redeliver.adapter import Consumer, Delivery
-from redeliver_pulsar import _binding, _wire
+from redeliver_pulsar import _binding, _reading
 from redeliver_pulsar._acks import AckRepeater, RecentAcks
 from redeliver_pulsar._client import Connection, Pool, refuse_at_exit
 from redeliver_pulsar._errors import Busy
@@ -117,11 +117,11 @@ class PulsarConsumer(Consumer):
 
     def _take(self, feed: Feed, message: Any, deliveries: list[Delivery]) -> None:
         on_retry_topic = feed is self._retries
-        delivery, native = _wire.read(message, feed, copy_of=self._plan.source if on_retry_topic else None)
+        delivery, native = _reading.read(message, feed, copy_of=self._plan.source if on_retry_topic else None)
         receipt = delivery.receipt
         # Another subscription's retry is still on its own subscription to the retry topic.
         if receipt.position in self._acked_early or (
-            native and not _wire.resume(delivery, native, self._plan, on_retry_topic=on_retry_topic)
+            native and not _reading.resume(delivery, native, self._plan, on_retry_topic=on_retry_topic)
         ):
             self._acked_early.discard(receipt.position)
             feed.consumer.acknowledge(receipt.message)
@@ -131,7 +131,7 @@ class PulsarConsumer(Consumer):
             held.receipt.message, held.receipt.consumer = message, receipt.consumer
             return
         if self._ordered and delivery.key is None:
-            delivery.key = _wire.ordering_key(message)
+            delivery.key = _reading.ordering_key(message)
         if (receipt.locked or self._locked_keys) and self._sets_aside(delivery):
             return
         if self._decoders:
@@ -165,7 +165,7 @@ class PulsarConsumer(Consumer):
         except pulsar.PulsarException as error:
             raise self._lose(type(error).__name__) from None
 
-    def _ack(self, feed: Feed, receipts: list[_wire.Receipt]) -> None:
+    def _ack(self, feed: Feed, receipts: list[_reading.Receipt]) -> None:
         with feed.open() as consumer:
             for receipt in receipts:
                 consumer.acknowledge(receipt.message)

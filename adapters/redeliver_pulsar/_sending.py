@@ -18,7 +18,7 @@ import pulsar
 
 from redeliver import BrokerUnavailable, MessageTooLarge, PublishError, PublishUnknown, RedeliverError
 from redeliver.adapter import Outgoing
-from redeliver_pulsar import _wire
+from redeliver_pulsar import _reading, _writing
 from redeliver_pulsar._errors import Missing, SchemaRefused
 from redeliver_pulsar._names import without_partition
 from redeliver_pulsar._plan import Plan, Target
@@ -49,7 +49,7 @@ def send_all(
     source = without_partition(plan.source if plan else target.topic)
     sendable = []
     for index, message in enumerate(messages):
-        if why := _wire.refusal(message):
+        if why := _writing.refusal(message):
             results[index] = PublishError(f"a message can't be sent to {target.topic}: {why}")
         else:
             sendable.append((index, _needs(message, source, plan)))
@@ -76,9 +76,9 @@ def send_all(
 
 
 def _needs(message: Outgoing, source: str, plan: Plan | None) -> _Needs:
-    encryption_key, key_reader = _wire.encryption_key(message), plan.key_reader if plan else None
+    encryption_key, key_reader = _writing.encryption_key(message), plan.key_reader if plan else None
     if message.original is not None:
-        receipt: _wire.Receipt = message.original.receipt
+        receipt: _reading.Receipt = message.original.receipt
         schema, key_reader = receipt.schema, key_reader or receipt.key_reader
     else:
         version = message.properties.get("schema_version") if message.properties else None
@@ -163,7 +163,8 @@ class Sending:
         tick = self._producers.settings.tick
         # All are built first: each `send_async` lets go of the GIL, and the callbacks compete for it.
         built = [
-            _wire.build(self._messages[index], self._plan, tick, borrowed_schema=producer.borrowed) for index in batch
+            _writing.build(self._messages[index], self._plan, tick, borrowed_schema=producer.borrowed)
+            for index in batch
         ]
         with producer.lock:
             send = producer.native.send_async
