@@ -72,9 +72,8 @@ class Parser:
                 offset = self._searched = end + 2 - start
             else:
                 command, headers, offset = self._head
-            end = self._counted_end(start + offset, headers)
-            if end is None:
-                end = self._end_of_text(start, command)
+            counted = self._counted_end(start + offset, headers)
+            end = self._end_of_text(start, command) if counted is None else counted
             if not 0 <= end < total:
                 self._head = command, headers, offset
                 break
