@@ -5,11 +5,13 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import logging
+import re
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 import attrs
+import confluent_kafka
 from confluent_kafka import (
     ConsumerGroupTopicPartitions,
     IsolationLevel,
@@ -18,10 +20,9 @@ from confluent_kafka import (
     TopicCollection,
     TopicPartition,
 )
-from confluent_kafka.admin import AdminClient, ConfigResource, OffsetSpec  # type: ignore[attr-defined]
-from confluent_kafka.cimpl import NewTopic
+from confluent_kafka.admin import AdminClient, ConfigResource, NewTopic, OffsetSpec  # type: ignore[attr-defined]
 
-from redeliver import BrokerUnavailable, RedeliverError
+from redeliver import BrokerUnavailable, ConfigurationError, RedeliverError
 from redeliver.adapter import drop_after_fork
 from redeliver_kafka import _errors
 from redeliver_kafka._offsets import Checkpoint
@@ -62,6 +63,12 @@ class Admin:
     """Any thread may use it. Making one fails within seconds if the cluster can't be reached."""
 
     def __init__(self, settings: Settings) -> None:
+        version = confluent_kafka.version()
+        if tuple(map(int, re.findall(r"\d+", str(version))[:3])) < (2, 15, 1):
+            raise ConfigurationError(
+                "confluent-kafka before 2.15.1 corrupts memory when it deletes records; "
+                "run `pip install --upgrade confluent-kafka`"
+            )
         self._settings = settings
         self._timeout = min(settings.timeout, _LONGEST_QUESTION)
         troubles: dict[int, tuple[float, KafkaError]] = {}

@@ -149,7 +149,7 @@ def test_a_log_that_was_cut_loses_neither_its_unfinished_records_nor_those_at_re
     calls = Calls()
     with broker.worker(topic, calls):
         calls.wait(1)
-        until(lambda: native.committed(topic, topic)[0] > 1)
+        until(lambda: native.committed(topic, topic) == {0: 3})
         native.write(topic, b"new")
         until(lambda: b"new" in calls.bodies)
     assert set(calls.bodies) == {b"1", b"new"}

@@ -1,5 +1,6 @@
 """URLs, settings and names."""
 
+import confluent_kafka
 import pytest
 
 import redeliver
@@ -58,6 +59,12 @@ def test_a_closed_port_is_reported_without_the_password():
     with pytest.raises(BrokerUnavailable, match="Connection refused") as raised:
         redeliver.connect(f"kafka://me:hunter22@127.0.0.1:{testbed.free_port()}")
     assert "hunter22" not in str(raised.value)
+
+
+def test_a_client_that_would_corrupt_memory_is_refused(monkeypatch):
+    monkeypatch.setattr(confluent_kafka, "version", lambda: "2.9.0")
+    with pytest.raises(ConfigurationError, match="pip install --upgrade confluent-kafka"):
+        redeliver.connect(f"kafka://127.0.0.1:{testbed.free_port()}")
 
 
 def test_routes_never_share_a_retry_topic_and_each_names_its_owner():
