@@ -1,80 +1,92 @@
-"""A posting that fails half-way, and the redelivery that completes it without booking anything twice.
+"""A transfer that fails half-way and then arrives twice, yet is booked once and announced once.
 
-Run it with `python examples/ledger.py`.
+Run it with `python examples/ledger.py`. It needs `pip install 'redeliver-mq[sqlalchemy]'`.
 
-A transfer has two legs, and here no transaction spans them, as when they go to two systems. So a failure can leave the
-debit written and the credit missing. The message comes again with the same id, and each leg is stored under that id:
-the leg that exists is skipped, and the missing one is written. Delivery is at least once; the effect is exactly once.
+The inbox runs the handler in one transaction, which also records the message. The outbox adds the announcement to that
+transaction. So a failed attempt leaves nothing behind, and a repeat is acked without a call.
 """
 
 import json
-import sqlite3
+import queue
 import tempfile
-import threading
-from contextlib import closing
 from pathlib import Path
 
+from sqlalchemy import create_engine, func, select
+from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, sessionmaker
+
 import redeliver
+from redeliver_sqlalchemy import Inbox, Outbox, metadata
 
 
-class Ledger:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        with closing(sqlite3.connect(path)) as database:
-            database.execute(
-                "CREATE TABLE IF NOT EXISTS entries"
-                " (posting TEXT, leg TEXT, account TEXT, cents INTEGER, PRIMARY KEY (posting, leg))"
-            )
-
-    def post(self, message: redeliver.Message) -> None:
-        transfer = message.value
-        self.write(message.id, "debit", transfer["from"], -transfer["cents"])
-        self.write(message.id, "credit", transfer["to"], transfer["cents"])
-
-    def write(self, posting: str, leg: str, account: str, cents: int) -> None:
-        # The key decides, not a look-up beforehand: after a lost ack, two workers may hold one message at once.
-        with closing(sqlite3.connect(self._path)) as database, database:
-            database.execute(
-                "INSERT INTO entries VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", (posting, leg, account, cents)
-            )
-
-    def balances(self) -> dict[str, int]:
-        with closing(sqlite3.connect(self._path)) as database:
-            return dict(database.execute("SELECT account, sum(cents) FROM entries GROUP BY account"))
+class Base(DeclarativeBase):
+    pass
 
 
-class UnluckyLedger(Ledger):
-    """Loses its connection once, between the two legs."""
+class Entry(Base):
+    __tablename__ = "entries"
 
-    _has_failed = False
+    id: Mapped[int] = mapped_column(primary_key=True)
+    account: Mapped[str]
+    cents: Mapped[int]
 
-    def write(self, posting: str, leg: str, account: str, cents: int) -> None:
-        if leg == "credit" and not self._has_failed:
-            self._has_failed = True
-            raise ConnectionError("the connection to the ledger was lost")
-        super().write(posting, leg, account, cents)
+
+sessions = sessionmaker()
+inbox, outbox = Inbox(sessions), Outbox(sessions)
+
+
+def open_ledger(path: Path) -> None:
+    engine = create_engine(f"sqlite:///{path}")
+    Base.metadata.create_all(engine)
+    metadata.create_all(engine)
+    sessions.configure(bind=engine)
+
+
+def balances() -> dict[str, int]:
+    with sessions() as session:
+        totals = select(Entry.account, func.sum(Entry.cents)).group_by(Entry.account)
+        return {account: cents for account, cents in session.execute(totals)}
+
+
+def report(failure: redeliver.Failure) -> None:
+    print(f"attempt {failure.message.attempt} failed, leaving {balances()}: {failure.error}")
+
+
+def approve(message: redeliver.Message) -> None:
+    """Stands for a call to another service, which is down at first."""
+    if message.attempt == 1 and "unlucky" in message.headers:
+        raise ConnectionError("the fraud check did not answer")
+
+
+app = redeliver.App(policy=redeliver.RedeliveryPolicy(initial_delay="200ms"), on_error=report)
+
+
+@app.listen("transfers", decode=json.loads)
+@inbox.once
+def post(message: redeliver.Message, session: Session) -> None:
+    transfer = message.value
+    session.add(Entry(account=transfer["from"], cents=-transfer["cents"]))
+    session.flush()
+    approve(message)
+    session.add(Entry(account=transfer["to"], cents=transfer["cents"]))
+    outbox.publish(session, "posted", message.id, key=transfer["from"])
 
 
 def main(directory: Path) -> None:
-    ledger = UnluckyLedger(directory / "ledger.db")
-    finished = threading.Event()
-
-    def report(failure: redeliver.Failure) -> None:
-        print(f"attempt {failure.message.attempt} failed, leaving {ledger.balances()}: {failure.error}")
-
-    def watch(event: redeliver.Event) -> None:
-        if event.kind in ("handled", "dead_letter"):
-            finished.set()
-
-    listener = redeliver.Listener(ledger.post, decode=json.loads, on_error=report)
-    policy = redeliver.RedeliveryPolicy(initial_delay="200ms", max_attempts=4)
+    open_ledger(directory / "ledger.db")
+    posted: queue.SimpleQueue[redeliver.Message] = queue.SimpleQueue()
     with (
         redeliver.connect(f"sqlite:///{directory / 'queue.db'}") as broker,
-        broker.worker("transfers", listener, policy=policy, on_event=watch),
+        broker.worker("posted", posted.put),
+        outbox.relay(broker),
+        broker.workers(app),
     ):
-        broker.publish("transfers", json.dumps({"from": "cash", "to": "rent", "cents": 95_000}), id="transfer-1")
-        finished.wait()
-    print(f"after the redelivery: {ledger.balances()}")
+        rent = json.dumps({"from": "cash", "to": "rent", "cents": 95_000})
+        broker.publish("transfers", rent, id="transfer-1", headers={"unlucky": "yes"})
+        print(f"{posted.get().body.decode()} is posted: {balances()}")
+
+        broker.publish("transfers", rent, id="transfer-1")
+        broker.publish("transfers", json.dumps({"from": "cash", "to": "food", "cents": 1_200}), id="transfer-2")
+        print(f"transfer-1 came again, and {posted.get().body.decode()} is posted: {balances()}")
 
 
 if __name__ == "__main__":

@@ -2,16 +2,19 @@
 
 import argparse
 import contextlib
+import functools
 import shutil
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import testbed
 
 from . import faults, poison, rolling, soak
 from .ledger import Verdict
+from .payments import run as payments
 from .rig import Stuck, Target
 
 _DEFAULT = ("pulsar", "activemq", "rabbitmq", "redis", "kafka")
@@ -68,12 +71,25 @@ def _soak(target: Target, folder: Path, size: int, seed: int) -> bool:
     return outcome.passed
 
 
+def _payments(target: Target, folder: Path, size: int, seed: int, *, inbox: bool = True) -> bool:
+    planned = {name: count for name, count in payments.FULL.items() if target or name != "broker kills"}
+    with testbed.start("postgres") as database:
+        assert isinstance(database, testbed.Server)
+        outcome = payments.run(target, database, folder, payments=size, faults=planned, inbox=inbox, seed=seed)
+    _line("faults", ", ".join(f"{count} {name}" for name, count in planned.items()))
+    for name, value in vars(outcome).items():
+        _line(name.replace("_", " "), f"{value:,}")
+    return outcome.passed
+
+
 # Each with its usual size, and the least at which work remains at every fault or stop.
-_MODES = {
+_MODES: dict[str, tuple[Callable[[Target, Path, int, int], bool], int, int]] = {
     "faults": (_faults, 20_000, 2_000),
     "rolling": (_rolling, 1_000, 300),
     "poison": (_poison, 3_000, 300),
     "soak": (_soak, 200_000, 2_000),
+    "payments": (_payments, 20_000, 2_000),
+    "payments-without-inbox": (functools.partial(_payments, inbox=False), 20_000, 2_000),
 }
 
 
@@ -110,6 +126,8 @@ def main() -> int:
         ("rolling", "restart the workers cleanly instead"),
         ("poison", "send a steady flow with poison through a breaker instead"),
         ("soak", "check one worker for leaks instead"),
+        ("payments", "send payments twice through the inbox and the outbox instead, and kill PostgreSQL too"),
+        ("payments-without-inbox", "the same with the inbox removed, which must fail"),
     ):
         modes.add_argument(f"--{mode}", dest="mode", action="store_const", const=mode, help=text)
     parser.set_defaults(mode="faults")

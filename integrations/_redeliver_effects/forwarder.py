@@ -125,7 +125,9 @@ class Forwarder:
     def _lost(self, error: Exception) -> None:
         self.last_error = brief(error)
         if self.trouble is None or not self.tried.is_set():
-            log.warning("the relay of %r can't use its database, and will try again (%s)", self._database.name, brief(error))
+            log.warning(
+                "the relay of %r can't use its database, and will try again (%s)", self._database.name, brief(error)
+            )
         self.trouble = f"it can't use its database ({self.last_error})"
         self._disconnect()
         if self.census is not None:
@@ -186,7 +188,9 @@ class Forwarder:
         turn.set_aside([seq], error)
         self.set_aside += 1
         self.last_error = error
-        log.error("row %d of redeliver_outbox in %r was not sent, and is set aside: %s", seq, self._database.name, error)
+        log.error(
+            "row %d of redeliver_outbox in %r was not sent, and is set aside: %s", seq, self._database.name, error
+        )
 
     def _count(self, *, at_once: bool) -> None:
         began = time.monotonic()

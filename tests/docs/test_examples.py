@@ -13,32 +13,37 @@ from tests.docs.manual import ROOT
 EXAMPLES = ROOT / "examples"
 
 
-def test_a_redelivery_completes_the_posting():
+def test_a_transfer_is_booked_once():
     result = subprocess.run([sys.executable, EXAMPLES / "ledger.py"], capture_output=True, text=True, timeout=60)
     assert result.stdout.splitlines() == [
-        "attempt 1 failed, leaving {'cash': -95000}: the connection to the ledger was lost",
-        "after the redelivery: {'cash': -95000, 'rent': 95000}",
+        "attempt 1 failed, leaving {}: the fraud check did not answer",
+        "transfer-1 is posted: {'cash': -95000, 'rent': 95000}",
+        "transfer-1 came again, and transfer-2 is posted: {'cash': -96200, 'food': 1200, 'rent': 95000}",
     ], result.stderr
 
 
-DYING = f"""
-import json, os, pathlib, runpy, redeliver
+DYING = """
+import json, os, pathlib, ledger, redeliver
 
-class Dying(runpy.run_path({str(EXAMPLES / "ledger.py")!r})["Ledger"]):
-    def write(self, posting, leg, account, cents):
-        super().write(posting, leg, account, cents)
-        if not os.path.exists(leg):
-            open(leg, "w").close()
-            os.kill(os.getpid(), 9)
-        if leg == "credit":
-            print("completed", flush=True)
+def die_once(place):
+    if not os.path.exists(place):
+        open(place, "w").close()
+        os.kill(os.getpid(), 9)
 
-listener = redeliver.Listener(Dying(pathlib.Path("ledger.db")).post, decode=json.loads)
+def handle(message):
+    ledger.post(message)
+    die_once("between the commit and the ack")
+    print("completed", flush=True)
+
+ledger.open_ledger(pathlib.Path("ledger.db"))
+ledger.approve = lambda message: die_once("between the legs")
+listener = redeliver.Listener(handle, decode=json.loads)
 """
 
 
-def test_the_posting_is_booked_once_although_the_process_dies_after_each_leg(tmp_path):
+def test_a_transfer_is_booked_once_although_the_process_dies_before_and_after_the_commit(tmp_path):
     (tmp_path / "dying.py").write_text(DYING)
+    (tmp_path / "ledger.py").write_text((EXAMPLES / "ledger.py").read_text())
     with Cli(tmp_path) as cli:
         cli.ok("send", "transfers", json.dumps({"from": "cash", "to": "rent", "cents": 5}), "--id", "t1")
         worker = cli.start("run", "dying:listener", "--source", "transfers")
@@ -46,10 +51,8 @@ def test_the_posting_is_booked_once_although_the_process_dies_after_each_leg(tmp
         assert worker.stop() == 0
         assert worker.output.count("restarting") == 2
     with closing(sqlite3.connect(tmp_path / "ledger.db")) as ledger:
-        assert sorted(ledger.execute("SELECT * FROM entries")) == [
-            ("t1", "credit", "rent", 5),
-            ("t1", "debit", "cash", -5),
-        ]
+        assert sorted(ledger.execute("SELECT account, cents FROM entries")) == [("cash", -5), ("rent", 5)]
+        assert list(ledger.execute("SELECT body FROM redeliver_outbox")) == [(b"t1",)]
 
 
 def test_the_fastapi_service(tmp_path, monkeypatch):

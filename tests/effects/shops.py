@@ -97,11 +97,17 @@ class AlchemyShop(Shop):
         if self.is_async:  # With no pool, because each call of a test has a new event loop.
             self.engine = engine_for(url, driver, create_async_engine, poolclass=sqlalchemy.NullPool)
             self.sessions = async_sessionmaker(self.engine)
+            asyncio.run(self._connect_once())
         else:
             self.engine = engine_for(url, driver)
             self.sessions = sessionmaker(self.engine)
         self.outbox = Outbox(self.sessions)
         self.relay = self.outbox.relay
+
+    async def _connect_once(self):
+        """An engine's first connection takes a lock that two event loops can't share."""
+        async with self.engine.connect():
+            pass
 
     def once(self, handler, *, key=None, **settings):
         def plain(given, session):

@@ -1,0 +1,1 @@
+"""Each payment is sent twice, through killed workers, a killed broker and a killed database."""
