@@ -44,7 +44,7 @@ def open_ledger(path: Path) -> None:
 def balances() -> dict[str, int]:
     with sessions() as session:
         totals = select(Entry.account, func.sum(Entry.cents)).group_by(Entry.account)
-        return {account: cents for account, cents in session.execute(totals)}
+        return dict(session.execute(totals).all())
 
 
 def report(failure: redeliver.Failure) -> None:

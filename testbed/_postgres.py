@@ -40,7 +40,9 @@ class Postgres:
             "unix_socket_directories": "",
             "dynamic_shared_memory_type": "mmap",  # A killed server would leave the other kinds behind.
         }
-        command = [*as_owner, str(programs / "postgres"), "-D", str(data)]
+        # A killed server that nobody has reaped yet would still seem to own its lock file.
+        unlocked = ["sh", "-c", 'rm -f data/postmaster.pid; exec "$@"', "sh"]
+        command = [*unlocked, *as_owner, str(programs / "postgres"), "-D", str(data)]
         command += [f"--{name}={value}" for name, value in settings.items()]
         url = address("postgresql", ports["postgres"], "postgres", password) + "/postgres"
         return Launch(command, "database system is ready to accept connections", url, ports)

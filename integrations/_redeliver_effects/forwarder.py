@@ -29,6 +29,7 @@ _POLL_WHILE_LISTENING = 1.0
 """For retries, for the rows of a relay that died in its turn, and for a pooler that drops notifications."""
 
 _COUNT_EVERY = 1.0
+_WARN_EVERY = 30.0
 _LONGEST_PAUSE = 5.0
 
 
@@ -56,7 +57,8 @@ class Forwarder:
         self._table = OutboxTable(database)
         self._broker = broker
         self._subscription: Subscription | None = None
-        self._count_at = 0.0
+        self._count_at = self._warn_at = 0.0
+        self._untried_next = False
 
     def run(self) -> None:
         try:
@@ -145,23 +147,30 @@ class Forwarder:
         """Whether any row was due. `None` if it was another relay's turn."""
         results = sending.Results()
         with self._table.turn() as turn:
-            due = None if turn is None else turn.due()
+            due = None if turn is None else self._choose(turn)
             if turn is not None and due:
                 results = sending.send(self._broker, self._unpack(turn, due))
                 turn.delete([row.seq for row in results.sent])
                 self._settle_failures(turn, results.failed)
         self.sent += len(results.sent)
+        self._untried_next = bool(results.failed) and not self._untried_next
         drained = due == [] and self.census is not None and self.census.backlog > 0 and not self.unconfirmed
         self._count(at_once=drained or (bool(results.failed) and not self.unconfirmed))
+        if results.failed and not results.sent:
+            time.sleep(_POLL)  # A broker that is down fails at once, and this would spin through the backlog.
         return None if due is None else bool(due)
+
+    def _choose(self, turn: Turn) -> list[Sequence[Any]]:
+        """Failing rows are the oldest, and enough of them would fill every turn. So every other turn skips them."""
+        return (turn.due(untried=True) if self._untried_next else []) or turn.due()
 
     def _unpack(self, turn: Turn, due: Sequence[Sequence[Any]]) -> list[rows.Row]:
         unpacked = []
-        for columns in due:
+        for seq, destination, identity, *rest in due:
             try:
-                unpacked.append(rows.unpack(*columns))
+                unpacked.append(rows.unpack(seq, destination, identity, *rest))
             except Exception as error:  # Somebody else wrote or edited it.
-                self._set_aside(turn, columns[0], f"the row can't be read ({brief(error)})")
+                self._set_aside(turn, seq, destination, identity, f"the row can't be read ({brief(error)})")
         return unpacked
 
     def _settle_failures(self, turn: Turn, failed: Mapping[rows.Row, Exception]) -> None:
@@ -174,23 +183,22 @@ class Forwarder:
                 # At different times, so that a message which breaks the connection does not always take the same along.
                 postponed[FIRST_WAIT * random.randint(2, 6), row.refusals, text].append(row.seq)
             elif isinstance(error, MessageTooLarge) or row.refusals + 1 >= MOST_REFUSALS:
-                self._set_aside(turn, row.seq, text)
+                self._set_aside(turn, row.seq, row.destination, row.message.id, text)
             else:
                 postponed[min(FIRST_WAIT * 2**row.refusals, LONGEST_WAIT), row.refusals + 1, text].append(row.seq)
         for (seconds, refusals, text), numbers in postponed.items():
             turn.postpone(numbers, seconds, refusals, text)
             self.postponed += len(numbers)
-            if text != self.last_error or not self.unconfirmed:
-                log.warning("the broker did not confirm a message of the outbox, which will be tried again (%s)", text)
             self.last_error = text
+        if postponed and time.monotonic() >= self._warn_at:
+            self._warn_at = time.monotonic() + _WARN_EVERY
+            log.warning("the broker did not confirm messages of the outbox, which will wait (%s)", self.last_error)
 
-    def _set_aside(self, turn: Turn, seq: int, error: str) -> None:
+    def _set_aside(self, turn: Turn, seq: int, destination: str, identity: str, error: str) -> None:
         turn.set_aside([seq], error)
         self.set_aside += 1
         self.last_error = error
-        log.error(
-            "row %d of redeliver_outbox in %r was not sent, and is set aside: %s", seq, self._database.name, error
-        )
+        log.error("message %r for %r stays in redeliver_outbox, and is set aside: %s", identity, destination, error)
 
     def _count(self, *, at_once: bool) -> None:
         began = time.monotonic()

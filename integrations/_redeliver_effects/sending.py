@@ -51,7 +51,7 @@ def send(broker: Broker, rows: Sequence[Row]) -> Results:
 
 
 def _waves(rows: Sequence[Row]) -> list[list[Row]]:
-    """A wave has one row of each key. Of two that are sent together, a broker may refuse the first and keep the other."""
+    """A wave has one row of each key: of two sent together, a broker may refuse the first and keep the second."""
     waves: defaultdict[int, list[Row]] = defaultdict(list)
     seen: Counter[str | None] = Counter()
     for row in rows:

@@ -59,9 +59,9 @@ class Turn:
         self._execute = execute
         self._dialect = dialect
 
-    def due(self) -> list[Sequence[Any]]:
+    def due(self, *, untried: bool = False) -> list[Sequence[Any]]:
         """The next rows, as `rows.unpack` takes them. A key whose row waits for a retry has none among them."""
-        found = self._execute(_DUE, {"now": now()})
+        found = self._execute(_DUE, {"now": 0 if untried else now()})
         if newer := [row[0] for row in found if row[0] > FORMAT]:
             raise ConfigurationError(
                 f"the outbox has rows of format {newer[0]}, and this release reads up to {FORMAT}; upgrade the relay"

@@ -68,15 +68,15 @@ class _AsyncDatabase(_Described):
     def _copy_engine(self) -> AsyncEngine:
         return create_async_engine(self._engine.url, pool=self._engine.pool.recreate())
 
-    def _connect(self, **options: Any) -> AsyncConnection:
+    def _connect(self, engine: AsyncEngine, **options: Any) -> AsyncConnection:
         async def connect() -> AsyncConnection:
-            return await (await self._own.connect()).execution_options(**options)
+            return await (await engine.connect()).execution_options(**options)
 
         return self._runner.run(connect())
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[Execute]:
-        run, connection = self._runner.run, self._connect(**self._options)
+        run, connection = self._runner.run, self._connect(self._own, **self._options)
 
         def execute_and_wait(sql: str, parameters: Mapping[str, Any]) -> Sequence[Sequence[Any]]:
             return run(connection.run_sync(execute, sql, parameters))
@@ -90,7 +90,8 @@ class _AsyncDatabase(_Described):
     def listen(self) -> Subscription | None:
         if self._engine.driver not in (*_PSYCOPG, "asyncpg"):
             return None
-        run, connection = self._runner.run, self._connect(isolation_level="AUTOCOMMIT")
+        # From yet another pool, because the user's may have room for only one connection.
+        run, connection = self._runner.run, self._connect(self._copy_engine(), isolation_level="AUTOCOMMIT")
         driver_connection = run(connection.get_raw_connection()).driver_connection
 
         def close() -> None:

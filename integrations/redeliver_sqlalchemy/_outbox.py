@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator
-from typing import Any, Unpack
+from typing import Any, TypeAlias, Unpack, overload
 
 from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session
 from sqlalchemy.orm import Session, registry, scoped_session
@@ -14,6 +14,9 @@ from redeliver import Broker, ConfigurationError
 from redeliver_sqlalchemy import _tables
 from redeliver_sqlalchemy._database import open_database
 from redeliver_sqlalchemy._sessions import Sessions, bind_of, check_sessions
+
+_Plain: TypeAlias = Session | scoped_session[Any]
+_Async: TypeAlias = AsyncSession | async_scoped_session[Any]
 
 
 class _Row:
@@ -40,13 +43,19 @@ class Outbox:
         check_sessions(sessions, "Outbox")
         self._sessions = sessions
 
+    @overload
     def publish(
-        self,
-        session: Session | AsyncSession | scoped_session[Any] | async_scoped_session[Any],
-        destination: str,
-        body: bytes | str,
-        **keywords: Unpack[rows.Keywords],
-    ) -> _Id:
+        self, session: _Plain, destination: str, body: bytes | str, **keywords: Unpack[rows.Keywords]
+    ) -> str: ...
+
+    @overload
+    def publish(
+        self, session: _Async, destination: str, body: bytes | str, **keywords: Unpack[rows.Keywords]
+    ) -> _Id: ...
+
+    def publish(
+        self, session: _Plain | _Async, destination: str, body: bytes | str, **keywords: Unpack[rows.Keywords]
+    ) -> str:
         """Check a message, add it to the session, and return its id. The keywords are those of `Broker.publish`."""
         plain = _plain(session)
         bind_of(plain, _tables.outbox)
@@ -55,7 +64,8 @@ class Outbox:
         for name, value in columns.items():
             setattr(row, name, value)
         plain.add(row)
-        return _Id(columns["message_id"])
+        identity: str = columns["message_id"]
+        return _Id(identity) if isinstance(session, AsyncSession | async_scoped_session) else identity
 
     def relay(self, broker: Broker) -> Relay:
         """A relay from this outbox to the broker, which has not started yet."""

@@ -14,7 +14,8 @@ from tests.effects import shops
 from tests.effects.support import Gatekeeper
 
 DJANGO = os.environ.get("DJANGO_SETTINGS_MODULE") == "shop.settings"
-collect_ignore = ["test_sqlalchemy.py", "test_django.py", "test_hosted.py"] if DJANGO else ["test_in_django.py"]
+_ONCE = ["test_django.py", "test_hosted.py", "test_sqlalchemy.py", "test_telemetry.py"]
+collect_ignore = _ONCE if DJANGO else ["test_in_django.py"]
 
 _POSTGRES = [pytest.mark.broker("postgres")]
 _RARELY = [*_POSTGRES, pytest.mark.everywhere]

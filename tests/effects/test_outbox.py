@@ -214,3 +214,13 @@ def test_a_missing_table_or_trigger_is_named(shop, gate):
     shop.sql("DROP TABLE redeliver_outbox")
     with pytest.raises(ConfigurationError, match=r"no table redeliver_outbox; .*migrat"):
         shop.relay(gate.broker).run()
+
+
+def test_a_long_backlog_for_a_dead_destination_does_not_starve_the_others(shop, gate, monkeypatch):
+    monkeypatch.setattr(forwarder, "FIRST_WAIT", 0)  # As if each failure took longer than the wait after it.
+    gate.judge = lambda destination, message: PublishUnknown("no answer") if destination == "dead" else None
+    shop.publish(*["x"] * 1100, destination="dead")
+    shop.publish("healthy")
+    with shop.relay(gate.broker):
+        until(lambda: gate.bodies == ["healthy"])
+        gate.judge = lambda destination, message: None
