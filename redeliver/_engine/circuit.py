@@ -52,8 +52,10 @@ class Circuit:
         """Returns whether the failure is the outage's, and so is not charged. `failing_since` is a wall time."""
         with self._lock:
             times = self._failing.get(identity, 0)
-            outlived_a_success = not times and failing_since is not None and failing_since <= self._succeeded_at
-            if not (identity in self._at_fault or outlived_a_success):
+            if not times and failing_since is not None and failing_since <= self._succeeded_at:
+                self._at_fault[identity] = None
+                _trim(self._at_fault)
+            if identity not in self._at_fault:
                 self._failing[identity] = times + 1
                 _trim(self._failing)
                 if not times:

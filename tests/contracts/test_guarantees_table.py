@@ -23,6 +23,7 @@ SERVERS = {
     "RabbitMQ": "rabbitmq",
     "Redis": "redis",
     "SQS": "sqs",
+    "Kafka": "kafka",
 }
 
 
