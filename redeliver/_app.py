@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeVar, Unpack, overload
 
 from redeliver._broker import Broker
@@ -156,8 +156,13 @@ class App:
         return add
 
     def _workers_on(self, broker: Broker) -> Worker:
+        return self._workers_with(broker, self.sources, self._lifespan)
+
+    def _workers_with(self, broker: Broker, sources: Sequence[WorkerSettings], lifespan: Lifespan | None) -> Worker:
+        """For `redeliver run`, which picks some of `sources` and changes their settings."""
         if not self._listeners:
             raise ConfigurationError("the app has no listeners; add one with @app.listen(SOURCE)")
-        worker = broker._worker(self._listeners, self._lifespan)
+        listeners = {(own.source, own.subscription): listener for own, listener in self._listeners}
+        worker = broker._worker([(each, listeners[each.source, each.subscription]) for each in sources], lifespan)
         self._broker = broker
         return worker

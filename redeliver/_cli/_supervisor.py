@@ -13,7 +13,11 @@ import sys
 import time
 from typing import Any
 
-from redeliver._cli._child import GRACE, STOP_SIGNALS, Job, log
+import attrs
+
+from redeliver._cli._board import Board
+from redeliver._cli._job import GRACE, STOP_SIGNALS, Job, log
+from redeliver._cli._readings import Reading
 from redeliver._errors import RedeliverError
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
@@ -22,11 +26,15 @@ _TICK = 0.2  # A process that a handler left behind may hold a dead child's sock
 
 
 class _Process:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, board: Board, slot: int) -> None:
         self.line, theirs = socket.socketpair()
         self.ready_at: float | None = None
         self.failure: dict[str, Any] = {}
+        self.unfit = False
+        """It found that only a new process can go on, and is draining."""
+
         self.silent = False
+        self._board, self._slot = board, slot
         self._unread = b""
         # The child inherits the mask, so a Ctrl-C waits until it has handlers of its own.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
@@ -62,6 +70,15 @@ class _Process:
         for report in map(json.loads, lines):
             if report.get("ready"):
                 self.ready_at = time.monotonic()
+            elif "readings" in report:
+                readings = [
+                    Reading(kind, name, tuple(map(tuple, labels)), value)
+                    for kind, name, labels, value in report["readings"]
+                ]
+                self._board.heard(self._slot, self.popen.pid, report["problems"], readings)
+            elif "unfit" in report:
+                self.unfit = True
+                log.warning("worker %d is draining, to be replaced: %s", self.popen.pid, report["unfit"])
             else:
                 self.failure = report
 
@@ -81,7 +98,8 @@ class _Process:
 class _Slot:
     """A place for one process, which outlasts its crashes."""
 
-    def __init__(self) -> None:
+    def __init__(self, number: int) -> None:
+        self.number = number
         self.process: _Process | None = None
         self.start_at = 0.0
         self.pause = _FIRST_PAUSE
@@ -90,7 +108,8 @@ class _Slot:
 class Supervisor:
     def __init__(self, job: Job, processes: int) -> None:
         self._job = job
-        self._slots = [_Slot() for _ in range(processes)]
+        self.board = Board(processes)
+        self._slots = [_Slot(number) for number in range(processes)]
         self._signals: list[int] = []
         self._has_worked = False
 
@@ -118,7 +137,8 @@ class Supervisor:
         # The first goes ahead alone, so that a mistake shows once and destinations are declared once.
         for slot in self._slots if self._has_worked else self._slots[:1]:
             if slot.process is None and time.monotonic() >= slot.start_at:
-                slot.process = _Process(self._job)
+                job = attrs.evolve(self._job, asks_broker=self._job.watched and slot.number == 0)
+                slot.process = _Process(job, self.board, slot.number)
 
     def _wait(self) -> None:
         poll = select.poll()
@@ -144,6 +164,12 @@ class Supervisor:
         process.line.close()
         if process.failure.get("mistake") or not self._has_worked:
             raise RedeliverError(process.failure.get("error") or f"the worker {process.ending()} while it started")
+        if process.unfit and not process.failure:
+            self.board.ended(slot.number, f"worker {process.popen.pid} is being replaced", "replaced")
+            log.info("worker %d %s; starting its replacement", process.popen.pid, process.ending())
+            slot.start_at = time.monotonic() + _FIRST_PAUSE
+            return
+        self.board.ended(slot.number, f"worker {process.popen.pid} {process.ending()}", "crashed")
         if process.ready_at is not None and time.monotonic() - process.ready_at >= _STABLE:
             slot.pause = _FIRST_PAUSE
         log.error("worker %d %s; restarting it in %gs", process.popen.pid, process.ending(), slot.pause)
@@ -151,6 +177,7 @@ class Supervisor:
         slot.pause = min(2 * slot.pause, _LONGEST_PAUSE)
 
     def _drain(self) -> bool:
+        self.board.stopping = True
         processes = self._running()
         for process in processes:
             process.drain()

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import logging
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from redeliver._cli import _options as shared
-from redeliver._cli._child import Job, start_logging
+from redeliver._cli._job import Job, start_logging
+from redeliver._cli._probes import serving
 from redeliver._cli._supervisor import Supervisor
 from redeliver._durations import LONGEST_WAIT
 from redeliver._errors import ConfigurationError
+from redeliver._settings import Batch, Breaker
 from redeliver._urls import scheme_of
 
 _FUNCTION = "MODULE:FUNCTION"
@@ -28,54 +31,93 @@ class _Level(enum.StrEnum):
 
 
 def run(
-    listener: Annotated[str, typer.Argument(metavar="MODULE:LISTENER", help="A Listener or a function to import.")],
-    source: Annotated[str, typer.Option(metavar="NAME", help="The queue or topic to consume.")],
+    target: Annotated[str, typer.Argument(metavar="MODULE:NAME", help="An App, a Listener, a function or an outbox.")],
+    relays: Annotated[
+        list[str] | None, typer.Argument(metavar="[MODULE:OUTBOX]...", help="Outboxes whose relays run beside it.")
+    ] = None,
+    source: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A queue or topic. Repeat it for several. Default: all of an App's."),
+    ] = None,
     broker: shared.BrokerOption = None,
     policy: shared.PolicyOption = None,
     policy_name: shared.PolicyNameOption = None,
     subscription: shared.SubscriptionOption = None,
     option: shared.AdapterOptions = None,
-    concurrency: Annotated[int, typer.Option(min=1, metavar="N", help="Handlers at once in each process.")] = 1,
+    concurrency: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Handlers at once for a source in a process. Default: 1.")
+    ] = None,
     processes: Annotated[int, typer.Option(min=1, max=1024, metavar="N", help="Worker processes.")] = 1,
     prefetch: Annotated[int | None, typer.Option(min=1, metavar="N", help="Messages that a process may hold.")] = None,
     ordered: Annotated[bool, typer.Option("--ordered", help="Keep the messages of each key in order.")] = False,
     breaker: Annotated[bool, typer.Option("--breaker", help="Pause while most deliveries fail.")] = False,
+    timeout: Annotated[str | None, typer.Option(metavar="DURATION", help="Fail an attempt that lasts longer.")] = None,
+    rate: Annotated[
+        str | None, typer.Option(metavar="N/PERIOD", help="Most starts for a source in a process, as in 600/m.")
+    ] = None,
+    batch_size: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Give the handler lists of up to N messages.")
+    ] = None,
+    batch_wait: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="How long a list may wait to fill. Default: 1s.")
+    ] = None,
     state_dir: Annotated[Path | None, typer.Option(metavar="DIR", help="Where to keep the crash journal.")] = None,
-    max_crashes: Annotated[int, typer.Option(min=1, metavar="N", help="Crashes that dead-letter a message.")] = 3,
+    max_crashes: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Crashes that dead-letter a message. Default: 3.")
+    ] = None,
     drain_timeout: Annotated[str, typer.Option(metavar="DURATION", help="How long a stop waits for handlers.")] = "25s",
+    http: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve /live, /ready and /metrics.")] = None,
     on_event: Annotated[str | None, typer.Option(metavar=_FUNCTION, help="Gets every Event.")] = None,
     redact: Annotated[str | None, typer.Option(metavar=_FUNCTION, help="Cleans error text.")] = None,
     log_level: Annotated[_Level, typer.Option(case_sensitive=False, help="The least to log.")] = _Level.INFO,
 ) -> None:
-    """Run workers, restart any that crashes, and drain on SIGTERM."""
+    """Run workers, restart any that crashes, and drain on SIGTERM.
+
+    With an App, --source and --subscription pick listeners, and other flags replace the settings of each of them.
+    """
     url = shared.require_broker(broker)
     if os.name != "posix":
         raise ConfigurationError("redeliver run needs Linux or macOS; elsewhere, call worker.run() from a script")
     if scheme_of(url) == "memory" and processes > 1:
         raise ConfigurationError("processes can't share memory://; use sqlite:///queue.db, or --processes 1")
     settings = {
-        "policy": shared.load_policy(policy, policy_name),
+        "policy": None if policy is None and policy_name is None else shared.load_policy(policy, policy_name),
         "subscription": subscription,
         "options": shared.build_options(url, option),
         "concurrency": concurrency,
         "prefetch": prefetch,
-        "ordered": ordered,
+        "ordered": ordered or None,
+        "breaker": Breaker() if breaker else None,
+        "timeout": shared.duration("--timeout", timeout),
+        "rate": rate,
+        "batch": _batch(batch_size, batch_wait),
         "state_dir": state_dir,
         "max_crashes": max_crashes,
     }
     patience = shared.duration("--drain-timeout", drain_timeout)
     assert patience is not None
+    address = None if http is None else shared.address(http)
     job = Job(
         url=url,
-        source=source,
-        listener=listener,
-        hooks={name: target for name, target in (("on_event", on_event), ("redact", redact)) if target is not None},
-        breaker=breaker,
-        settings=settings,
+        target=target,
+        relays=tuple(relays or ()),
+        sources=tuple(dict.fromkeys(source or ())),
+        settings={name: value for name, value in settings.items() if value is not None},
+        hooks={name: hook for name, hook in (("on_event", on_event), ("redact", redact)) if hook is not None},
         drain_timeout=min(patience, LONGEST_WAIT).total_seconds(),
         log_level=logging.getLevelNamesMapping()[log_level.upper()],
+        watched=address is not None,
     )
     for name in ("", "redeliver"):
         logging.getLogger(name).handlers.clear()
     start_logging(job)
-    raise typer.Exit(Supervisor(job, processes).run())
+    supervisor = Supervisor(job, processes)
+    with contextlib.nullcontext() if address is None else serving(*address, supervisor.board):
+        status = supervisor.run()
+    raise typer.Exit(status)
+
+
+def _batch(size: int | None, wait: str | None) -> Batch | None:
+    given: dict[str, Any] = {"size": size, "wait": shared.duration("--batch-wait", wait)}
+    given = {name: value for name, value in given.items() if value is not None}
+    return Batch(**given) if given else None
