@@ -62,7 +62,7 @@ def exists(connection: Connection, topic: str) -> bool | None:
             ).close()
         except pulsar.NotAllowedError:
             return True
-        except pulsar.AuthorizationError:
+        except (pulsar.AuthorizationError, pulsar.LookupError):  # The client gives the second for a refused listing.
             return None
         except pulsar.TopicNotFound:
             return False
