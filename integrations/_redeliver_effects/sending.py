@@ -34,7 +34,7 @@ def send(broker: Broker, rows: Sequence[Row]) -> Results:
     for wave in _waves(rows):
         blocked = {row.message.key for row in results.failed} - {None}
         groups: defaultdict[str, list[Row]] = defaultdict(list)
-        singles = []
+        singles: list[Row] = []
         tracing = telemetry.in_use()
         for row in wave:
             if row.message.key not in blocked:

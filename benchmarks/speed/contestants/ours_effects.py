@@ -66,7 +66,10 @@ def by_hand(trial: Trial) -> None:
 @contextlib.contextmanager
 def _rabbitmq(trial: Trial) -> Iterator[redeliver.Broker]:
     with contextlib.ExitStack() as stack:
-        url = os.environ.get(testbed.variable("rabbitmq")) or stack.enter_context(testbed.start("rabbitmq")).url
+        if not (url := os.environ.get(testbed.variable("rabbitmq"))):
+            server = testbed.start("rabbitmq")
+            stack.callback(server.stop)
+            url = server.url
         broker = stack.enter_context(redeliver.connect(url))
         broker.declare(trial.queue)
         yield broker
