@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from redeliver import BrokerUnavailable, PublishError
-from redeliver.adapter import Adapter, Capabilities, Consumer, Finding, Outgoing, Route, Stats
+from redeliver.adapter import Adapter, Capabilities, Consumer, Finding, Header, Outgoing, Route, Stats
 from redeliver_kafka import _checks, _conventions, _names, _records, _rungs
 from redeliver_kafka._admin import Admin
 from redeliver_kafka._browser import KafkaBrowser
@@ -73,6 +73,8 @@ class KafkaAdapter(Adapter):
 
     def send_dead_letters(self, route: Route, copies: Sequence[Outgoing]) -> Sequence[Exception | None]:
         def make(letter: Outgoing) -> Record:
+            if letter.original is not None and letter.headers.get(Header.REASON) == "crashed":
+                letter.original.receipt.crashed = True
             record = _records.to_record(letter, is_copy=True)
             record.headers += _conventions.spring_headers(route, letter, _records.Origin.in_header(record))
             return record

@@ -66,6 +66,9 @@ class KafkaConsumer(Consumer):
             partition, offset = delivery.receipt.owner, delivery.receipt.message.offset()
             if partition.held.pop(offset, None) is not None:
                 partition.ledger.finish(offset)
+        if any(delivery.receipt.crashed for delivery in deliveries):
+            # The next message may kill the process too. This one would then come back with its crashes forgotten.
+            self._member.commit_now()
         self._member.tend()
 
     def release(self, deliveries: Sequence[Delivery]) -> None:

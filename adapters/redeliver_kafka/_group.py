@@ -103,6 +103,10 @@ class Member:
             if not self._committing:  # Two at once might arrive in the wrong order.
                 self._commit(wait=False)
 
+    def commit_now(self) -> None:
+        if not self._joining:
+            self._commit(wait=True)
+
     def resume(self, partition: Partition) -> None:
         with _errors.translated(self._doing, self._settings):
             partition.paused = False
@@ -119,8 +123,7 @@ class Member:
             deadline = time.monotonic() + self._settings.session_timeout + self._settings.timeout
             while self._joining and self._failure is None and self._changed() and time.monotonic() < deadline:
                 self._client.poll(0.05)
-            if not self._joining:
-                self._commit(wait=True)
+            self.commit_now()
             if unsaved := len(self._changed()):
                 log.warning("the last acks on %d partitions were not committed, so they will be repeated", unsaved)
         except KafkaException as error:
@@ -221,8 +224,7 @@ class Member:
             if not partition.leave_by:
                 partition.leave_by = leave_by
                 partition.ledger.changed |= partition.busy
-        if not self._joining:
-            self._commit(wait=True)
+        self.commit_now()
         self._joining, self.serving = True, []
 
     def _on_lost(self, _client: object, _partitions: object) -> None:

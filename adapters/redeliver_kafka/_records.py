@@ -80,12 +80,14 @@ def _numbers(header: object) -> list[int]:
 class Receipt(Mapping[str, Any]):
     """A delivery's record and where it came from. As a mapping it is `message.properties`, which few handlers read."""
 
-    __slots__ = ("message", "origin_header", "owner")
+    __slots__ = ("crashed", "message", "origin_header", "owner")
 
     def __init__(self, message: Message, origin_header: object, owner: Any) -> None:
         self.message = message
         self.origin_header = origin_header
         self.owner = owner
+        self.crashed = False
+        """It is being dead-lettered because it kills the process."""
 
     @property
     def origin(self) -> Origin:

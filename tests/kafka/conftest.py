@@ -15,6 +15,8 @@ def _delete_topics(request):
         return
     server = request.getfixturevalue("server")
     yield
+    if not getattr(server, "running", True):
+        return
     admin = AdminClient({"bootstrap.servers": server.url.partition("://")[2], "log_level": 0})
     if names := [name for name in admin.list_topics(timeout=30).topics if name.startswith(("contract-", "tested-"))]:
         for future in admin.delete_topics(names).values():

@@ -9,6 +9,7 @@ from redeliver import Message, RedeliveryPolicy
 from redeliver.adapter import Route
 from redeliver_kafka import KafkaAdapter, _census, _marks
 from tests.cli.support import Cli
+from tests.console.support import console_on, ids_on
 from tests.kafka.support import Calls, bury
 from tests.waiting import until
 
@@ -138,6 +139,7 @@ def test_garbled_headers_of_other_writers_do_not_stop_a_listing_or_a_redrive(bro
     bury(broker, topic, 4, policy=ONCE)
 
 
+@pytest.mark.everywhere
 def test_the_command_line_lists_counts_edits_redrives_and_purges(broker, broker_url, native, topic, tmp_path):
     native.create(topic)
     odd = {"key": b"\xff", "headers": [("bin", b"\xff"), ("bin", b"\xfe"), ("null", None)]}
@@ -159,3 +161,22 @@ def test_the_command_line_lists_counts_edits_redrives_and_purges(broker, broker_
         assert calls.wait(2).bodies == [b"repaired", b"second"]
     assert calls[0].properties["raw_key"] == b"\xff"
     assert broker.stats(topic, subscription="billing").dead == 0
+
+
+def test_the_console_shows_edits_and_purges(broker, native, topic):
+    native.create(topic)
+    odd = {"key": b"\xff", "headers": [("bin", b"\xff"), ("bin", b"\xfe"), ("null", None)]}
+    native.write(topic, {"value": None, **odd}, b"second", b"third")
+    bury(broker, topic, 3, policy=ONCE)
+    first = next(iter(broker.dead_letters(topic))).message.id
+    with console_on(broker) as visitor:
+        page = visitor.read("/letters", source=topic)
+        assert len(ids_on(page)) == 3
+        assert "raw_key" in visitor.follow(page, first).text
+        visitor.finish(visitor.submit(visitor.read("/edit", source=topic, id=first), "editor", body="repaired"))
+        until(lambda: len(ids_on(visitor.read("/letters", source=topic))) == 2)
+        question = visitor.submit(visitor.read("/source", source=topic), "purge:all", do="purge:all")
+        assert "Deleted 2 dead letters" in visitor.finish(visitor.submit(question, "/start")).text
+    (copy,) = native.read(f"{topic}.redeliver-retry")
+    assert (copy.value(), copy.key(), copy.headers()[:2]) == (b"repaired", b"\xff", odd["headers"][:2])
+    assert broker.stats(topic).dead == 0
