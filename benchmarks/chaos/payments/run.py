@@ -129,7 +129,10 @@ class _Shop:
 
         def settled() -> bool:
             nonlocal seen, quiet_since
-            stats = self.broker.stats(service.PAYMENTS, policy=service.POLICY)
+            try:
+                stats = self.broker.stats(service.PAYMENTS, policy=service.POLICY)
+            except redeliver.BrokerUnavailable:
+                return False
             busy = stats.ready or stats.in_flight or stats.waiting or self.ask("SELECT count(*) FROM redeliver_outbox")
             if busy or len(self.events) > seen:
                 seen, quiet_since = len(self.events), time.monotonic()
