@@ -73,8 +73,8 @@ class KafkaAdapter(Adapter):
 
     def send_dead_letters(self, route: Route, copies: Sequence[Outgoing]) -> Sequence[Exception | None]:
         def make(letter: Outgoing) -> Record:
-            if letter.original is not None and letter.headers.get(Header.REASON) == "crashed":
-                letter.original.receipt.crashed = True
+            if letter.original is not None and isinstance(receipt := letter.original.receipt, _records.Receipt):
+                receipt.crashed = letter.headers.get(Header.REASON) == "crashed"
             record = _records.to_record(letter, is_copy=True)
             record.headers += _conventions.spring_headers(route, letter, _records.Origin.in_header(record))
             return record

@@ -88,6 +88,9 @@ class Member:
                     self._seek(p for place, p in self._partitions.items() if place in places and not p.leave_by)
                 if len(batch) < _BATCH:
                     break
+        if not self._joining and time.monotonic() > self._overdue_at + self._settings.timeout:
+            cure = "check the nodes that hold the topic __consumer_offsets"
+            self._fail(BrokerUnavailable(f"can't {self._doing}: no commit has been confirmed for too long; {cure}"))
         if self._failure is not None:
             raise self._failure
 
@@ -255,7 +258,7 @@ class Member:
         offsets = [self._partitions[place].at(self._partitions[place].next) for place in places]
         self._client.resume(offsets)  # A pause outlasts a rebalance.
         self._client.assign(offsets)
-        self._joining = False
+        self._joining, self._overdue_at = False, math.inf
         self._list_serving()
 
     def _still_ours(self, partition: Partition, commit: Checkpoint | None) -> bool:

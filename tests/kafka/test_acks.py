@@ -178,3 +178,16 @@ def test_nothing_new_is_handed_over_while_commits_do_not_get_through(server, nat
         proxy.heal()
         assert handled < 100
         take(consumer, 1)
+
+
+def test_commits_that_keep_failing_are_reported(server, native, topic):
+    native.create(topic)
+    native.write(topic, b"body")
+    settings = {"session.timeout.ms": 120_000, "timeout": 3}
+    with proxy_to(server) as proxy, consuming(proxy.url, topic, **settings) as consumer:
+        held = take(consumer, 1)
+        proxy.black_hole()
+        consumer.ack(held)
+        with pytest.raises(redeliver.BrokerUnavailable, match="no commit"):
+            take(consumer, 1)
+        proxy.heal()
