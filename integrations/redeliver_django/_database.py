@@ -34,6 +34,10 @@ def choose(using: str | None, model_name: str) -> str:
     if alias not in connections:
         raise ConfigurationError(f"DATABASES has no {alias!r}; for using=, choose from {', '.join(connections)}")
     check_dialect(connections[alias].vendor)
+    if not connections[alias].settings_dict["AUTOCOMMIT"]:
+        raise ConfigurationError(
+            f"the database {alias!r} has AUTOCOMMIT off, so atomic() would never commit; turn it on"
+        )
     return alias
 
 

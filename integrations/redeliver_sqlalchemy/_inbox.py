@@ -90,7 +90,7 @@ class _Transaction:
     """One call's. Closing the session rolls back whatever was not committed here."""
 
     _connection: Connection
-    _root: SessionTransaction | None
+    _root: SessionTransaction
 
     def __init__(self, session: Session, records: inbox.Records) -> None:
         self._session = session
@@ -100,19 +100,18 @@ class _Transaction:
         if self._records.should_prune():
             self._prune()
         self._connection = self._connect()
-        self._root = self._session.get_transaction()
         self._session.info[_IN_HANDLER] = True
         return self._records.claim(functools.partial(execute, self._connection), identified)
 
     def commit(self, result: object) -> None:
         inbox.check_finished(result)
-        root = self._session.get_transaction()
-        if root is None or root is not self._root or not root.is_active or self._has_failed():
+        if self._session.get_transaction() is not self._root or not self._root.is_active or self._has_failed():
             raise inbox.rolled_back("session.begin_nested()")
         del self._session.info[_IN_HANDLER]
         self._session.commit()
 
     def _connect(self) -> Connection:
+        self._root = self._session.begin()
         connection = self._session.connection({"bind": bind_of(self._session, _tables.inbox)})
         if _commits_each_statement(connection):
             raise ConfigurationError(

@@ -112,3 +112,10 @@ def test_a_test_cases_transaction_is_left_alone(shop, charges):
         create = functools.partial(charges.using("billing").create, name="x")
         clock.run(broker.worker("payments", once(lambda message: create(), using="billing")))
         assert charges.using("billing").count() == 2
+
+
+def test_a_database_on_which_atomic_would_not_commit_is_refused(shop, broker, monkeypatch):
+    monkeypatch.setitem(connection.settings_dict, "AUTOCOMMIT", False)
+    for use in (lambda: once(print)(payment("a")), lambda: relay(broker)):
+        with pytest.raises(redeliver.ConfigurationError, match="AUTOCOMMIT"):
+            use()

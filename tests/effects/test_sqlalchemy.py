@@ -62,7 +62,8 @@ def test_an_alembic_migration_makes_all_that_the_relay_needs(shop, gate):
 
 def test_an_async_web_request_and_its_relay_share_one_pooled_engine(shop, gate):
     driver = shop.driver if shop.is_async else "sqlite+aiosqlite" if "sqlite" in shop.url else "postgresql+psycopg"
-    engine = engine_for(shop.url, driver, create_async_engine, pool_size=1, max_overflow=0)
+    pool = {"poolclass": sqlalchemy.AsyncAdaptedQueuePool, "pool_size": 1, "max_overflow": 0}
+    engine = engine_for(shop.url, driver, create_async_engine, **pool)
     sessions = async_sessionmaker(engine)
     outbox = Outbox(sessions)
 
@@ -129,3 +130,9 @@ def test_a_relay_waits_for_a_database_that_is_down(server, gate, caplog):
     engine.dispose()
     assert "can't use its database" in health.problem
     assert engine.url.password not in f"{health} {relay} {caplog.text}"
+
+
+def test_sessions_without_autobegin_work(shop):
+    shop.sessions.configure(autobegin=False)
+    shop.call(shop.once(charge), payment("a"))
+    assert shop.charges() == ["a"]
