@@ -174,8 +174,8 @@ class Listener:
             except KeyboardInterrupt:
                 raise
             except BaseException as error:
-                unread += attempt.failed(message, error, undecodable=True)
-                if single or attempt is _UNSUPERVISED:
+                unread += (failures := attempt.failed(message, error, undecodable=True))
+                if single or attempt is _UNSUPERVISED or not failures:  # With no verdict, it must not be left out.
                     return given, unread, error
         return decoded[0] if single else decoded, unread, None
 

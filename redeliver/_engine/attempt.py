@@ -26,6 +26,7 @@ class Attempt:
     """
 
     __slots__ = (
+        "abandoned",
         "deadline",
         "ended",
         "error",
@@ -47,7 +48,7 @@ class Attempt:
         self.started = started
         self.probe = probe
         self.deadline = math.inf
-        self.ended = False
+        self.abandoned = self.ended = False
         self.span: AttemptSpan | None = None
         self.listeners: tuple[Listener, ...] = ()
         """Those that have begun and have something to report to, outermost first."""
@@ -70,15 +71,16 @@ class Attempt:
     def covers(self, given: Given) -> bool:
         if self.ended:  # A task or a thread that the handler left behind.
             return False
+        batched = self.judge.config.settings.batch is not None
         if isinstance(given, Message):
-            return len(self.jobs) == 1 and given.id == self.jobs[0].message.id
-        return self.judge.config.settings.batch is not None
+            return not batched and given.id == self.jobs[0].message.id
+        return batched and {message.id for message in given} <= {job.message.id for job in self.jobs}
 
     def report_to(self, listener: Listener) -> None:
         self.listeners += (listener,)
 
     def failed(self, given: Given, error: BaseException, *, undecodable: bool = False) -> Sequence[Failure]:
-        late = self.judge.config.clock.monotonic() > self.deadline  # Then the timeout is what gets reported.
+        late = self.abandoned or self.judge.config.clock.monotonic() > self.deadline  # Then the timeout is reported.
         if late or isinstance(error, KeyboardInterrupt) or self.judge.interrupted():
             return ()
         messages = [given] if isinstance(given, Message) else given
@@ -87,7 +89,7 @@ class Attempt:
             return self.failures(messages)
         if (job := self._job_of(messages[0])) is None:
             return [Failure(message=messages[0], error=error)]
-        if len(self.jobs) > 1:
+        if self.judge.config.settings.batch is not None:
             return [self.leave_out(job, error)]
         self.error, self.verdicts = error, {job: self.judge.undecodable(job, error, probe=self.probe)}
         return self.failures(messages)

@@ -26,6 +26,9 @@ class Circuit:
         self._lock = threading.Lock()
         self._recent: deque[bool] = deque()
         self._recent_failures = 0
+        self._failed_at: deque[float] = deque(maxlen=math.ceil(breaker.failure_ratio * breaker.window / 2))
+        """The later half of the failures that opened it. What began among those and succeeded met no outage."""
+
         self._failing: dict[str, int] = {}
         """How often each message has failed since the last success."""
 
@@ -39,9 +42,9 @@ class Circuit:
     def has_tried(self, identity: str) -> bool:
         return identity in self._failing or identity in self._at_fault
 
-    def succeeded(self, messages: int, *, probe: bool, wall: float) -> None:
+    def succeeded(self, messages: int, started: float, *, probe: bool, wall: float) -> None:
         with self._lock:
-            if self.open and not probe:  # It began before the outage.
+            if self.open and not probe and started <= self._failed_at[0]:  # It may have begun before the outage.
                 return
             self._succeeded_at, self._streak = wall, 0
             self._close()
@@ -62,6 +65,7 @@ class Circuit:
                     self._streak, self._streak_grew_at = self._streak + 1, now
                 # Twice, so that a few messages can show an outage, and not more, so that one or two can't.
                 if times < 2 and not self.open:
+                    self._failed_at.append(now)
                     self._record(failed=True)
             if self.open:
                 self.probe_at = now + self._cooldown

@@ -30,9 +30,9 @@ class Judge:
         self._always_trace = always_trace or config.adapter.traceback_on_retries
         self._random = random.Random()
 
-    def succeeded(self, messages: int, *, probe: bool) -> None:
+    def succeeded(self, messages: int, started: float, *, probe: bool) -> None:
         if self._gate.circuit is not None:
-            self._gate.circuit.succeeded(messages, probe=probe, wall=self.config.clock.time())
+            self._gate.circuit.succeeded(messages, started, probe=probe, wall=self.config.clock.time())
 
     def undecodable(self, job: Job, error: BaseException, *, probe: bool) -> Outcome:
         return self._give_up(job, "undecodable", error, None, probe=probe)
@@ -40,6 +40,8 @@ class Judge:
     def failed(self, jobs: list[Job], error: BaseException, duration: float, *, probe: bool) -> list[Outcome]:
         cause = deciding_error(self.config.route.policy, error, self.config.clock.time())
         if isinstance(cause, Defer):
+            if probe and self._gate.circuit is not None:
+                self._gate.circuit.inconclusive()
             return [self._deferred(job, error, cause, duration) for job in jobs]
         if len(jobs) > 1:
             return [HALVE] * len(jobs)

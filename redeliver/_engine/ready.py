@@ -33,8 +33,10 @@ class ReadyQueue:
             for job in jobs:
                 job.due = now
 
-    def put_first(self, lists: Sequence[Call]) -> None:
-        self._lists.extendleft(reversed(lists))
+    def put_back(self, halves: Sequence[Call], not_run: Sequence[Call]) -> None:
+        """Lists that could not start come back a few at a time, and keep their order."""
+        self._lists.extendleft(reversed(halves))
+        self._lists.extend(not_run)
 
     def due_at(self, *, can_grow: bool) -> float:
         """When `take` has a list. A batch waits to fill, unless nothing more can come."""

@@ -86,7 +86,7 @@ class Runner:
                     messages += await self._read(attempt, job)
             if messages:
                 result = self._call(messages if self._batched else messages[0])
-                if self.is_async:
+                if self.is_async and result is not None:
                     result = await result
                 if result is not None:
                     finished(result)
@@ -110,18 +110,19 @@ class Runner:
                 if workload.running.pop(attempt, None) is None:  # It has just ended by itself.
                     workload.abandoned.discard(attempt)
                 else:
+                    attempt.abandoned = True
                     overdue.append(attempt)
         if overdue:
             self.timing_out.update(overdue)
             self._gate.process.tell_journals()
         return overdue
 
-    async def time_out(self, attempt: Attempt, stack: Sequence[tuple[FrameType, int]]) -> None:
+    async def time_out(self, attempt: Attempt, stack: Sequence[tuple[FrameType, int | None]]) -> None:
         """Fail the attempt. `stack` has the frames and lines where the handler was, outermost first."""
         if attempt.error is None:  # Or it had failed in time, and `on_error` is what took too long.
             traceback = None
-            for frame, line in reversed(stack):
-                traceback = TracebackType(traceback, frame, -1, line)
+            for frame, line in reversed(stack):  # Some instructions have no line, such as a loop's jump back.
+                traceback = TracebackType(traceback, frame, -1, line or frame.f_code.co_firstlineno)
             limit = format_duration(timedelta(seconds=self._timeout or 0))
             attempt.decide(HandlerTimeout(f"the handler did not end within {limit}").with_traceback(traceback))
             await self._report(attempt.failures(), attempt, attempt.listeners or [self._listener])
@@ -157,7 +158,7 @@ class Runner:
         if error is None and self._reporter.observed:
             outcomes = (Handled(self._now() - attempt.started),) * count
         if error is None and self._gate.circuit is not None and len(attempt.unread) < count:
-            self.judge.succeeded(count, probe=attempt.probe)
+            self.judge.succeeded(count, attempt.started, probe=attempt.probe)
         if error is not None or attempt.unread:
             outcomes = self._with_failures(attempt, error, outcomes[0])
         if attempt.span is not None:

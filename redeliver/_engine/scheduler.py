@@ -77,16 +77,18 @@ class Scheduler:
     def has_key(self, job: Job) -> bool:
         return self._order is not None and self._order.has_key(job)
 
-    def put_back(self, lists: Sequence[Call], now: float) -> None:
+    def put_back(self, halves: Sequence[Call], not_run: Sequence[Call], now: float) -> None:
         """These run before all others, in these lists."""
         kept = []
-        for jobs in lists:
+        for jobs in halves:
+            self._inventory.move(jobs, State.READY)
+        for jobs in not_run:
             if self._quarantine.isolates(jobs[0]):
                 self.line_up(jobs[0], now)
             else:
                 self._inventory.move(jobs, State.READY)
                 kept.append(jobs)
-        self._ready.put_first(kept)
+        self._ready.put_back(halves, kept)
 
     def finished(self, jobs: Sequence[Job], now: float) -> None:
         """These are gone, so their keys pass on."""

@@ -10,6 +10,7 @@ from redeliver._engine.copier import Copier, Progress
 from redeliver._engine.job import Call, Inventory, Job, State
 from redeliver._engine.link import Link
 from redeliver._engine.outcomes import (
+    HALVE,
     NOT_RUN,
     Copied,
     GiveUp,
@@ -50,11 +51,13 @@ class Settler:
         self._scheduler.outstanding -= len(results)
         handled: dict[Job, Outcome] = {}
         rejected: dict[Job, Outcome] = {}
-        again: list[Call] = []
+        halves: list[Call] = []
+        not_run: list[Call] = []
         running, suspects = State.RUNNING, self._quarantine.suspects
         for call, outcomes in results:
             if suspects:
-                self._quarantine.came_back(call, now, survived=NOT_RUN not in outcomes)
+                # A batch that raised may not have come as far as the message that kills.
+                self._quarantine.came_back(call, now, survived=NOT_RUN not in outcomes and HALVE not in outcomes)
             unfinished, halve = [], False
             for index, job in enumerate(call):
                 outcome = outcomes[index]
@@ -71,10 +74,12 @@ class Settler:
                     self.copy(job, outcome)
                 else:
                     self._wait_here(job, outcome, now)
-            if unfinished:
-                middle = (len(unfinished) + 1) // 2 if halve else len(unfinished)
-                again += filter(None, (unfinished[:middle], unfinished[middle:]))
-        self._scheduler.put_back(again, now)
+            if halve:
+                middle = (len(unfinished) + 1) // 2
+                halves += filter(None, (unfinished[:middle], unfinished[middle:]))
+            elif unfinished:
+                not_run.append(unfinished)
+        self._scheduler.put_back(halves, not_run, now)
         self._remove([*handled, *rejected], now)
         if (consumer := self._link.consumer) is not None:
             for jobs, tell_broker in ((handled, consumer.ack), (rejected, consumer.reject)):

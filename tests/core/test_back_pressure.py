@@ -140,3 +140,10 @@ def test_an_api_that_allows_ten_calls_a_second(live, settings):
         server.shutdown()
     assert (worker.health().retried, worker.health().dead_lettered) == (0, 0)
     assert calls.total() <= 130
+
+
+def test_messages_that_a_pause_held_keep_their_places(broker, clock):
+    handler = Recorder(clock, lambda _: not clock.elapsed and Defer(5, pause=True))
+    broker.publish_many("q", [b"%d" % number for number in range(10)])
+    clock.run(broker.worker("q", handler))
+    assert [int(body) for body, _ in handler.calls] == [*range(10), 0]

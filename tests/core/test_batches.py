@@ -135,3 +135,27 @@ def test_outside_a_worker_each_message_of_a_failed_list_is_reported():
 def test_a_senseless_batch_is_refused(broker, settings, words):
     with pytest.raises(ConfigurationError, match=words):
         broker.worker("q", print, **settings())
+
+
+@pytest.mark.parametrize("bodies", [[b"{"], [b"{", b"{"], [b"{", b"1"]])
+def test_an_unreadable_body_is_dead_lettered_however_short_its_batch(broker, clock, as_kind, bodies):
+    failures = []
+    listener = Listener(as_kind(lambda _: None), decode=json.loads, on_error=failures.append)
+    broker.publish_many("q", bodies)
+    worker = broker.worker("q", listener, batch=Batch())
+    clock.run(worker)
+    bad = bodies.count(b"{")
+    assert [letter.reason for letter in broker.dead_letters("q")] == ["undecodable"] * bad
+    assert ([failure.action for failure in failures], worker.health().handled) == (
+        ["dead_letter"] * bad,
+        len(bodies) - bad,
+    )
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_listener_that_a_batch_handler_calls_with_other_messages_raises_as_usual(broker, clock, count):
+    inner = Listener(lambda _: None, decode=json.loads)
+    broker.publish_many("q", [b"{"] * count)
+    policy = RedeliveryPolicy(max_attempts=1)
+    clock.run(broker.worker("q", lambda ms: inner([Message(m.body) for m in ms]), batch=Batch(), policy=policy))
+    assert [letter.reason for letter in broker.dead_letters("q")] == ["exhausted"] * count

@@ -1,3 +1,4 @@
+import asyncio
 import collections
 import itertools
 import random
@@ -6,7 +7,7 @@ import time
 
 import pytest
 
-from redeliver import Breaker, ConfigurationError, Message, RedeliveryPolicy, Reject
+from redeliver import Breaker, ConfigurationError, Defer, Message, RedeliveryPolicy, Reject
 from tests.core.helpers import Recorder, until
 
 BREAKER = Breaker(failure_ratio=0.5, window=10, cooldown=30)
@@ -165,3 +166,43 @@ def test_order_holds_across_threads_and_workers(live):
             until(lambda: sum(map(len, done.values())) > 100)
         until(lambda: sum(map(len, done.values())) == 600)
     assert all(numbers == list(range(100)) for numbers in done.values())
+
+
+def test_poison_that_fails_sooner_than_the_others_succeed_does_not_hold_a_wide_worker(live):
+    go_on = asyncio.Event()
+
+    async def handler(message):
+        if message.body == b"poison":
+            raise ValueError
+        await go_on.wait()
+
+    async def main():
+        live.publish_many("q", ([b"fine"] * 9 + [b"poison"]) * 12)
+        async with live.worker("q", handler, concurrency=100, breaker=Breaker(cooldown="1h")) as worker:
+            await asyncio.to_thread(until, lambda: worker.health().paused)
+            go_on.set()
+            await asyncio.to_thread(until, lambda: worker.health().handled == 108, 10)
+
+    asyncio.run(main())
+
+
+def test_a_success_that_began_before_the_failures_does_not_resume_it(live):
+    go_on = threading.Event()
+    live.publish("q", b"slow")
+    settings = {"concurrency": 2, "breaker": Breaker(cooldown="1h")}
+    with live.worker("q", lambda message: go_on.wait() if message.body else 1 / 0, **settings) as worker:
+        until(lambda: worker.health().running)
+        live.publish_many("q", [b""] * 20)
+        until(lambda: worker.health().paused)
+        go_on.set()
+        until(lambda: worker.health().handled)
+        assert worker.health().paused
+
+
+@pytest.mark.parametrize("error", [Reject(), Defer("1h")])
+def test_a_probe_that_says_nothing_of_the_outage_costs_no_cooldown(broker, clock, error):
+    handler = Recorder(clock, lambda m: error if m.body == b"aside" else clock.elapsed < 10 and OSError())
+    broker.publish_many("q", [b""] * 5 + [b"aside"] * 10 + [b""] * 5 + [b"aside"] * 10)
+    worker = broker.worker("q", handler, breaker=BREAKER)
+    clock.run(worker, seconds=31)
+    assert worker.health().handled == 10

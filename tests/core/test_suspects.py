@@ -100,3 +100,17 @@ def test_turns_take_at_most_half_of_the_time(broker, clock, tmp_path):
     broker.publish_many("q", [b"fresh"] * 100)
     clock.run(broker.worker("q", lambda m: bodies.append(m.body) or clock.advance(1), state_dir=tmp_path / "state"))
     assert bodies[:20] == [b"suspect", b"fresh"] * 10
+
+
+def test_a_batch_that_raises_clears_none_of_its_suspects(broker, clock, tmp_path):
+    """It may have raised before it came to the message that kills, whose count would then start again each time."""
+    survive_kills(broker, tmp_path / "state", 1, 2)
+    on_record = []
+
+    def handler(messages):
+        on_record.append(len(list(tmp_path.rglob("*.suspect"))))
+        if len(messages) > 1:
+            raise ValueError
+
+    clock.run(broker.worker("q", handler, batch=redeliver.Batch(), state_dir=tmp_path / "state"))
+    assert on_record == [2, 2, 1]

@@ -166,3 +166,25 @@ def test_health_has_the_age_of_the_oldest_handler(broker, clock, never):
         assert worker.health().oldest_running == timedelta(seconds=90)
         never.set()
         until(lambda: worker.health().oldest_running is None)
+
+
+def test_under_the_virtual_clock_on_error_hears_of_the_timeout_and_not_of_the_cancellation(broker, clock, hanging):
+    failures = []
+    broker.publish("q", b"hang")
+    clock.run(broker.worker("q", Listener(hanging, on_error=failures.append), timeout=0.05, policy=TWICE))
+    assert [type(failure.error) for failure in failures] == [HandlerTimeout] * 2
+    assert [letter.error_type for letter in broker.dead_letters("q")] == ["redeliver.HandlerTimeout"]
+
+
+def test_a_handler_times_out_at_an_instruction_that_has_no_line(live, never):
+    def handler(_):
+        never.wait()
+
+    # The jump back of many loops has none, and that is where a busy thread is interrupted.
+    no_lines = b"\xf8" * (len(handler.__code__.co_code) // 2)
+    handler.__code__ = handler.__code__.replace(co_linetable=no_lines)
+    live.publish("q", b"")
+    with live.worker("q", handler, timeout=0.2, policy=RedeliveryPolicy(max_attempts=1)) as worker:
+        until(lambda: worker.health().dead_lettered or not worker.health().alive)
+    (letter,) = live.dead_letters("q")
+    assert (letter.error_type, "in handler" in letter.traceback) == ("redeliver.HandlerTimeout", True)

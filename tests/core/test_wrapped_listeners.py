@@ -147,3 +147,16 @@ def test_a_rule_for_the_group_itself_still_applies(broker, clock):
     broker.publish("q", b"")
     clock.run(broker.worker("q", handler, policy=RedeliveryPolicy(rules=[Rule(on=ExceptionGroup, delays=[9])])))
     assert handler.times == [0, 9]
+
+
+def test_a_subclass_may_skip_an_async_handler(broker, clock):
+    class Skipping(Listener):
+        def __call__(self, message):
+            return super().__call__(message) if message.body else None
+
+    async def handler(_):
+        raise Reject
+
+    broker.publish_many("q", [b"", b"1"])
+    clock.run(broker.worker("q", Skipping(handler)))
+    assert [letter.reason for letter in broker.dead_letters("q")] == ["rejected"]
