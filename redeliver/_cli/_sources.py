@@ -15,6 +15,7 @@ import typer
 
 import redeliver
 from redeliver._cli import _options as shared
+from redeliver._cli._frameworks import set_up_frameworks
 from redeliver._cli._loading import load
 from redeliver._urls import scheme_of
 
@@ -118,6 +119,7 @@ class Scope:
 def sources_of(target: str) -> list[Source]:
     sys.path.insert(0, os.getcwd())
     with contextlib.redirect_stdout(sys.stderr):  # What the module prints must not get into a JSON document.
+        set_up_frameworks()
         app = load(target, wanted="an App", example="app")
     if not isinstance(app, redeliver.App):
         raise redeliver.ConfigurationError(f"{target} is a {type(app).__name__}; --app takes a redeliver.App")

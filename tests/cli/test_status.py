@@ -66,6 +66,12 @@ def test_an_app_gives_the_sources_subscriptions_and_policies(cli, shop):
     assert "takes a redeliver.App" in cli.run("status", "--app", "os:getenv").stderr
 
 
+def test_an_app_may_import_django_models(cli, shop):
+    (cli.directory / "settings.py").write_text('INSTALLED_APPS = ["django.contrib.contenttypes"]')
+    (cli.directory / "shop.py").write_text(f"import django.contrib.contenttypes.models\n{SHOP}")
+    assert cli.json("dlq", "list", "orders", *shop, DJANGO_SETTINGS_MODULE="settings")["count"] == 1
+
+
 def test_doctor_checks_the_settings_of_an_apps_own_sources(cli, shop, faulty):
     result = cli.run("doctor", *shop, **faulty("expires letters"))
     assert result.returncode == 1
