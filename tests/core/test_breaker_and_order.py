@@ -56,6 +56,15 @@ def test_a_steady_share_of_poison_does_not_slow_a_breaker(broker, clock, share, 
     assert worker.health().dead_lettered == sent[b"poison"]
 
 
+def test_quick_retries_between_successes_do_not_open_it(broker, clock):
+    handler = Recorder(clock, lambda message: message.body == b"poison" and ValueError())
+    worker = broker.worker("q", handler, breaker=Breaker(), policy=RedeliveryPolicy(delays=[0, 0, 0]))
+    for body in [b"poison", b"fine", b"fine"] * 20:
+        broker.publish("q", body)
+        clock.run(worker, seconds=0)
+    assert (worker.health().handled, worker.health().dead_lettered) == (40, 20)
+
+
 @pytest.mark.parametrize(("count", "within"), [(1, "31s"), (3, "31s"), (7, "30m"), (100, "26h")])
 @pytest.mark.parametrize("ordered", [False, True])
 def test_nothing_but_poison_ends_in_the_dead_letters(broker, clock, count, within, ordered):
