@@ -25,7 +25,7 @@ class Circuit:
         self._cooldown = breaker.cooldown.total_seconds()
         self._lock = threading.Lock()
         self._recent: deque[bool] = deque()
-        self._recent_failures = 0
+        self._recent_failures = self._in_a_row = 0
         self._failed_at: deque[float] = deque(maxlen=math.ceil(breaker.failure_ratio * breaker.window / 2))
         """The later half of the failures that opened it. What began among those and succeeded met no outage."""
 
@@ -63,10 +63,8 @@ class Circuit:
                 _trim(self._failing)
                 if not times:
                     self._streak, self._streak_grew_at = self._streak + 1, now
-                # Twice, so that a few messages can show an outage, and not more, so that one or two can't.
                 if times < 2 and not self.open:
-                    self._failed_at.append(now)
-                    self._record(failed=True)
+                    self._count_failure(now, first=not times and failing_since is None)
             if self.open:
                 self.probe_at = now + self._cooldown
             return self.open
@@ -89,7 +87,7 @@ class Circuit:
                 self._close()
 
     def _close(self) -> None:
-        self.open = False
+        self.open, self._in_a_row = False, 0
         if self._failing:
             self._at_fault.update(dict.fromkeys(self._failing))
             self._failing = {}
@@ -100,8 +98,18 @@ class Circuit:
         self._recent_failures += failed
         if len(self._recent) > self._breaker.window:
             self._recent_failures -= self._recent.popleft()
+
+    def _count_failure(self, now: float, *, first: bool) -> None:
+        """The window has only first attempts, or each bad message would weigh as much as its whole budget.
+
+        In an unbroken run of failures a message counts twice: so a few can show an outage, and one or two can't.
+        """
+        self._failed_at.append(now)
+        self._in_a_row += 1
+        if first:
+            self._record(failed=True)
         # Deliveries that have not happened yet count as successes, so one early failure can't open it.
-        if self._recent_failures / self._breaker.window >= self._breaker.failure_ratio:
+        if max(self._recent_failures, self._in_a_row) / self._breaker.window >= self._breaker.failure_ratio:
             self._recent.clear()
             self._recent_failures = 0
             self.open = True
