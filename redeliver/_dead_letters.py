@@ -211,14 +211,12 @@ class DeadLetters:
         return None if self._is_source(name) else route
 
     def _has_readers(self, route: Route) -> bool:
-        """A topic with no subscription drops what it gets. One that has some must not be given an idle one."""
+        """A topic with no subscription drops what it gets. So in doubt it is given one, though that may stay idle."""
         adapter = self._adapter
         name, listed = adapter.canonical_name(route.source), None
         with contextlib.suppress(AuthenticationError):
             listed = adapter.sources()
-        if listed is None:
-            return bool(DeadLetters(self._broker, route).exists())
-        return any(adapter.canonical_name(source) == name for source, _ in listed)
+        return any(adapter.canonical_name(source) == name for source, _ in listed or ())
 
     def _save(self, request: _Request, path: FilePath, *, remove: bool) -> int:
         unreadable: list[str] = []

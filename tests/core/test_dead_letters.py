@@ -2,10 +2,10 @@ from datetime import UTC, datetime
 
 import pytest
 
-from redeliver import DeadLetter, Message, PublishError, RedeliveryPolicy
+from redeliver import DeadLetter, Message, PublishError, RedeliveryPolicy, Reject
 from redeliver._memory import MemoryAdapter
 from redeliver.adapter import Adapter
-from tests.core.helpers import Recorder, connect_with, send_raw
+from tests.core.helpers import Recorder, connect_with, raising, send_raw
 
 SHARED = RedeliveryPolicy(max_attempts=1, dead_letter="dead")
 
@@ -104,3 +104,24 @@ def test_a_dead_letter_in_format_1_opens(broker):
             **fields,
         )
     ]
+
+
+def test_a_target_that_exists_but_may_have_no_reader_is_declared(clock):
+    declared = []
+
+    class Unlisted(MemoryAdapter):
+        def sources(self):
+            return None
+
+        def exists(self, route):
+            return True
+
+        def declare(self, route):
+            declared.append(route.source)
+            super().declare(route)
+
+    with connect_with(Unlisted, clock) as broker:
+        broker.publish("q", b"")
+        clock.run(broker.worker("q", raising(Reject())))
+        assert broker.dead_letters("q").redrive(to="other") == 1
+    assert declared[-1] == "other"
