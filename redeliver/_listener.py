@@ -133,7 +133,7 @@ class Listener:
         try:
             return finished(self._handler(message))
         except BaseException as error:
-            self._report(self._failures(message, error, attempt), attempt)
+            self._report(self._failures_to_report(message, error, attempt), attempt)
             raise
 
     async def _acall(self, message: Any) -> Any:
@@ -148,7 +148,7 @@ class Listener:
         try:
             return finished(await self._handler(message))
         except BaseException as error:
-            await self._areport(self._failures(message, error, attempt), attempt)
+            await self._areport(self._failures_to_report(message, error, attempt), attempt)
             raise
 
     def _join(self, given: Given) -> Supervisor | _Unsupervised:
@@ -179,7 +179,9 @@ class Listener:
                     return given, unread, error
         return decoded[0] if single else decoded, unread, None
 
-    def _failures(self, given: Given, error: BaseException, attempt: Supervisor | _Unsupervised) -> Sequence[Failure]:
+    def _failures_to_report(
+        self, given: Given, error: BaseException, attempt: Supervisor | _Unsupervised
+    ) -> Sequence[Failure]:
         stopped = isinstance(error, KeyboardInterrupt) or _cancelled_from_outside(error)
         if self._on_error is None or (attempt is _UNSUPERVISED and (stopped or isinstance(error, GeneratorExit))):
             return ()

@@ -117,30 +117,26 @@ class Worker:
                 if not plain or any(is_async(source.listener) for source in self._sources):
                     thread = stack.enter_context(LoopThread())
                 context = stack.enter_context(_lifespan.entered(manager, thread.call if thread else asyncio.run))
-                stack.callback(self._end, self._run, thread)  # Ctrl-C can come even before _start has returned.
-                if thread is None:
-                    run = context.run(self._start, None)
-                else:
-                    run = context.run(thread.call, self._start_on_this_loop())
-                    thread.on_error = run.abort
+                earlier = self._run
+                try:
+                    if thread is None:
+                        context.run(self._start, None)
+                    else:
+                        context.run(thread.call, self._start_on_the_loop_of(thread))
+                finally:  # Ctrl-C can come even before _start has returned.
+                    if (run := self._run) is not None and run is not earlier:
+                        stack.callback(_end, run, thread)
+            assert run is not None
             run.started.wait()
             if not run.failed_to_start:
                 yield run
-
-    def _end(self, earlier: Run | None, thread: LoopThread | None) -> None:
-        if (run := self._run) is not None and run is not earlier:
-            run.drain()
-            if thread is not None:
-                with contextlib.suppress(TimeoutError):  # A handler blocks the loop.
-                    thread.submit(run.let_handlers_clean_up(CLEAN_UP)).result(2 * CLEAN_UP)
-            run.check()
 
     @contextlib.asynccontextmanager
     async def _arunning(self) -> AsyncIterator[None]:
         async with contextlib.AsyncExitStack() as stack:
             with self._about_to_start():
                 await stack.enter_async_context(_lifespan.aentered(_lifespan.manager_of(self._lifespan)))
-                run = await self._start_on_this_loop()
+                run = self._start(asyncio.get_running_loop())
             timeout = None
             try:
                 await asyncio.shield(run.futures[0])
@@ -166,13 +162,14 @@ class Worker:
         finally:
             self._starting = False
 
-    async def _start_on_this_loop(self) -> Run:
-        return self._start(asyncio.get_running_loop())
+    async def _start_on_the_loop_of(self, thread: LoopThread) -> None:
+        thread.on_error = self._start(thread.loop).abort  # Before the loop can run a handler.
 
     def _start(self, loop: asyncio.AbstractEventLoop | None, inline: Inline | None = None) -> Run:
         with self._lock:
             self._host.connection.check_open()
             self._run = run = Run(self._sources, self._host, loop, inline)
+            run.owner = self
             self._starting = False
             if self._stop_on_start:
                 self._stop_on_start = False
@@ -192,6 +189,14 @@ class Worker:
                 yield
         finally:
             self._stop_on_start = False
+
+
+def _end(run: Run, thread: LoopThread | None) -> None:
+    run.drain()
+    if thread is not None:
+        with contextlib.suppress(TimeoutError):  # A handler blocks the loop.
+            thread.submit(run.let_handlers_clean_up(CLEAN_UP)).result(2 * CLEAN_UP)
+    run.check()
 
 
 @contextlib.contextmanager

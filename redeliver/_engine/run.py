@@ -82,6 +82,9 @@ class Run:
         self.error: BaseException | None = None
         self.failed_to_start = False
         self.waiter: threading.Thread | None = None
+        self.owner: object = None
+        """The worker. If that were collected inside its `with`, the block would end."""
+
         self._host = host
         self._pid = os.getpid()
         self._context = contextvars.copy_context()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import gc
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import threading
 import pytest
 
 from redeliver import ConfigurationError, Listener, RedeliveryPolicy
+from redeliver._engine.loop_thread import LoopThread
 from tests.core.helpers import raising, until
 
 QUICK = RedeliveryPolicy(delays=[0.001])
@@ -253,3 +255,37 @@ def test_a_stop_on_the_loop_lets_async_handlers_finish(live):
     worker = live.worker("q", handler)
     asyncio.run(worker.arun())
     assert left_over(live, 1) == [(b"2", 1)]
+
+
+def test_a_worker_that_was_entered_by_hand_runs_on_when_nobody_refers_to_it(live):
+    seen = []
+    live.worker("q", seen.append).__enter__()
+    gc.collect()
+    live.publish("q", b"")
+    until(lambda: seen, 10)
+
+
+def test_a_worker_may_be_entered_again_after_a_stop_with_no_exit(live):
+    worker = live.worker("q", print).__enter__()
+    worker.stop()
+    with worker:
+        assert worker.health().ready
+
+
+def test_an_exit_in_a_task_of_the_very_first_message_ends_the_worker(live, monkeypatch):
+    async def leave():
+        sys.exit(3)
+
+    async def handler(_):
+        await asyncio.create_task(leave())
+
+    def slow_call(thread, coroutine):
+        result = thread.submit(coroutine).result()
+        until(lambda: worker.health().retried or not worker.health().alive)
+        return result
+
+    monkeypatch.setattr(LoopThread, "call", slow_call)
+    live.publish("q", b"")
+    worker = live.worker("q", handler)
+    with pytest.raises(SystemExit), worker:
+        pass

@@ -160,3 +160,14 @@ def test_a_subclass_may_skip_an_async_handler(broker, clock):
     broker.publish_many("q", [b"", b"1"])
     clock.run(broker.worker("q", Skipping(handler)))
     assert [letter.reason for letter in broker.dead_letters("q")] == ["rejected"]
+
+
+def test_a_subclass_may_keep_its_failures_under_that_name(broker, clock):
+    class Noting(Listener):
+        def __init__(self, handler):
+            self._failures = []
+            super().__init__(handler, on_error=self._failures.append)
+
+    broker.publish("q", b"")
+    clock.run(broker.worker("q", listener := Noting(raising(Reject()))))
+    assert [failure.action for failure in listener._failures] == ["dead_letter"]
