@@ -20,6 +20,7 @@ from redeliver_kafka._settings import Settings
 log = logging.getLogger("redeliver.kafka")
 
 _POLL_EVERY = 0.02  # With a backlog in hand, which is how late the consumer may then learn of a retry.
+_BRISK = 25_000  # Messages a second.
 _LONGEST_WAIT = 0.1  # A poll does not end for a commit that is due.
 _TRIM_EVERY = 60.0
 _WARN_EVERY = 60.0
@@ -38,7 +39,8 @@ class KafkaConsumer(Consumer):
         self._hopped: deque[tuple[_Hop, Exception | None]] = deque()
         """The producer's thread appends to this."""
         self._hopping = 0
-        self._turn = 0
+        self._turn = self._served = 0
+        self._brisk = False
         self._poll_at = self._warn_at = 0.0
         self._trim_at = time.monotonic() + _TRIM_EVERY
         self._trimmed: dict[tuple[str, int], int] = {}
@@ -97,8 +99,14 @@ class KafkaConsumer(Consumer):
         self._trim(wait=connected)
 
     def _poll(self, wait: float) -> None:
-        self._member.poll(wait)
-        self._poll_at = time.monotonic() + _POLL_EVERY
+        """The client has one queue for all partitions, so a retry is found in time only by draining that.
+
+        A brisk worker soon gets through the queue anyway, and is spared the buffering, pausing and fetching again.
+        """
+        if (clock := time.monotonic()) >= self._poll_at:
+            self._brisk = self._served > _BRISK * (clock - self._poll_at + _POLL_EVERY)
+            self._served, self._poll_at = 0, clock + _POLL_EVERY
+        self._member.poll(wait, drain=not self._brisk)
         self._settle_hops()
         self._member.tend()
 
@@ -118,6 +126,7 @@ class KafkaConsumer(Consumer):
             for partition in partitions[first:] + partitions[:first]:
                 if len(taken) < limit:
                     taken += partition.take(limit - len(taken), now, hops)
+        self._served += len(taken)
         for hop in hops:
             _, delivery, due = hop
             self._hopping += 1

@@ -31,7 +31,7 @@ _Place = tuple[str, int]
 _COMMIT_EVERY = 0.05
 _SLOW_COMMIT = 0.25
 _BATCH = 500
-_SOURCE_BYTES, _LEAST_BYTES, _MOST_BYTES, _RUNG_BYTES = 32 * 2**20, 2**18, 4 * 2**20, 2**20
+_SOURCE_BYTES, _LEAST_BYTES, _MOST_BYTES, _RUNG_BYTES = 4 * 2**20, 2**17, 4 * 2**20, 2**20
 _CORRUPT = (KafkaError._BAD_COMPRESSION, KafkaError._BAD_MSG, KafkaError._NOT_IMPLEMENTED)
 
 
@@ -72,8 +72,8 @@ class Member:
         """Commits are not getting through, so whatever is handled now is likely to be handled again."""
         return time.monotonic() > self._overdue_at
 
-    def poll(self, timeout: float) -> None:
-        """Sort what the client has fetched into the partitions. Wait up to `timeout` for the first record."""
+    def poll(self, timeout: float, *, drain: bool = True) -> None:
+        """Sort all that the client has fetched, or only a batch, into the partitions. Wait for the first record."""
         with _errors.translated(self._doing, self._settings):
             if timeout > 0 and (first := self._client.poll(timeout)) is not None:
                 self._sort([first])
@@ -86,7 +86,7 @@ class Member:
                     # Some of these were fetched before the rebalance and some after, and nothing says which.
                     places = {(message.topic(), message.partition()) for message in batch}
                     self._seek(p for place, p in self._partitions.items() if place in places and not p.leave_by)
-                if len(batch) < _BATCH:
+                if len(batch) < _BATCH or not drain:
                     break
         if not self._joining and time.monotonic() > self._overdue_at + self._settings.timeout:
             cure = "check the nodes that hold the topic __consumer_offsets"

@@ -115,7 +115,7 @@ class Settings:
             # Pausing a partition throws away what was fetched ahead, so fetch little, and again soon.
             "queued.min.messages": 2000,
             "queued.max.messages.kbytes": 16_384,
-            "max.partition.fetch.bytes": 2**18,
+            "max.partition.fetch.bytes": 2**16,
             "fetch.queue.backoff.ms": 10,
             "fetch.error.backoff.ms": 100,
             "fetch.wait.max.ms": 100,  # A resumed partition waits for the fetch that is under way.
