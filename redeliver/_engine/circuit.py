@@ -26,8 +26,11 @@ class Circuit:
         self._lock = threading.Lock()
         self._recent: deque[bool] = deque()
         self._recent_failures = self._in_a_row = 0
-        self._failed_at: deque[float] = deque(maxlen=math.ceil(breaker.failure_ratio * breaker.window / 2))
-        """The later half of the failures that opened it. What began among those and succeeded met no outage."""
+        self._failed_starts: deque[float] = deque(maxlen=math.ceil(breaker.failure_ratio * breaker.window / 2))
+        """When the later half of the failures that opened it began. A success that began after those met no outage."""
+
+        self._most_running: int | None = None
+        """The most handlers that ran at a failure since the last success."""
 
         self._failing: dict[str, int] = {}
         """How often each message has failed since the last success."""
@@ -44,14 +47,14 @@ class Circuit:
 
     def succeeded(self, messages: int, started: float, *, probe: bool, wall: float) -> None:
         with self._lock:
-            if self.open and not probe and started <= self._failed_at[0]:  # It may have begun before the outage.
+            if self.open and not probe and started <= self._failed_starts[0]:  # It may be older than the outage.
                 return
-            self._succeeded_at, self._streak = wall, 0
+            self._succeeded_at, self._streak, self._most_running = wall, 0, None
             self._close()
             for _ in range(min(messages, self._breaker.window)):
                 self._record(failed=False)
 
-    def failed(self, identity: str, failing_since: float | None, now: float) -> bool:
+    def failed(self, identity: str, failing_since: float | None, started: float, now: float, running: int) -> bool:
         """Returns whether the failure is the outage's, and so is not charged. `failing_since` is a wall time."""
         with self._lock:
             times = self._failing.get(identity, 0)
@@ -64,7 +67,8 @@ class Circuit:
                 if not times:
                     self._streak, self._streak_grew_at = self._streak + 1, now
                 if times < 2 and not self.open:
-                    self._count_failure(now, first=not times and failing_since is None)
+                    self._count_unfinished(running)
+                    self._count_failure(started, first=not times and failing_since is None)
             if self.open:
                 self.probe_at = now + self._cooldown
             return self.open
@@ -99,12 +103,21 @@ class Circuit:
         if len(self._recent) > self._breaker.window:
             self._recent_failures -= self._recent.popleft()
 
-    def _count_failure(self, now: float, *, first: bool) -> None:
+    def _count_unfinished(self, running: int) -> None:
+        """While a wide worker fills up, only its quick failures end. What began between them has not failed yet."""
+        most = running if self._most_running is None else self._most_running
+        unfinished, self._most_running = running - most, max(most, running)
+        for _ in range(min(unfinished, self._breaker.window)):
+            self._record(failed=False)
+        if unfinished > 0:
+            self._in_a_row = 0
+
+    def _count_failure(self, started: float, *, first: bool) -> None:
         """The window has only first attempts, or each bad message would weigh as much as its whole budget.
 
         In an unbroken run of failures a message counts twice: so a few can show an outage, and one or two can't.
         """
-        self._failed_at.append(now)
+        self._failed_starts.append(started)
         self._in_a_row += 1
         if first:
             self._record(failed=True)

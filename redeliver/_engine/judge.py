@@ -53,7 +53,9 @@ class Judge:
         clock, circuit, message = self.config.clock, self._gate.circuit, job.message
         wall, now = clock.time(), clock.monotonic()
         since = job.failing_since()
-        if circuit is not None and circuit.failed(message.id, since, now):
+        if circuit is not None and circuit.failed(
+            message.id, since, now - duration, now, len(self._gate.workload.running)
+        ):
             delay = requested_wait(cause, wall) or timedelta(0)
             text = self._describe(error)
             return Wait(delay=delay, at=wall, due=now + delay.total_seconds(), error=text, duration=duration)

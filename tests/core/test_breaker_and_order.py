@@ -177,22 +177,46 @@ def test_order_holds_across_threads_and_workers(live):
     assert all(numbers == list(range(100)) for numbers in done.values())
 
 
-def test_poison_that_fails_sooner_than_the_others_succeed_does_not_hold_a_wide_worker(live):
-    go_on = asyncio.Event()
+@pytest.mark.parametrize("at_once", [True, False])
+def test_poison_that_fails_sooner_than_the_others_succeed_does_not_hold_a_wide_worker(live, at_once):
+    fail, succeed = asyncio.Event(), asyncio.Event()
 
     async def handler(message):
+        await (fail if message.body == b"poison" else succeed).wait()
         if message.body == b"poison":
             raise ValueError
-        await go_on.wait()
 
     async def main():
-        live.publish_many("q", ([b"fine"] * 9 + [b"poison"]) * 12)
-        async with live.worker("q", handler, concurrency=100, breaker=Breaker(cooldown="1h")) as worker:
-            await asyncio.to_thread(until, lambda: worker.health().paused)
-            go_on.set()
-            await asyncio.to_thread(until, lambda: worker.health().handled == 108, 10)
+        live.publish_many("q", ([b"fine"] * 9 + [b"poison"]) * 30)
+        if at_once:
+            fail.set()
+        settings = {"breaker": Breaker(cooldown="1h"), "policy": RedeliveryPolicy(delays=["1h"])}
+        async with live.worker("q", handler, concurrency=300, **settings) as worker:
+            try:
+                await asyncio.to_thread(until, lambda: worker.health().running == (270 if at_once else 300), 10)
+                fail.set()
+                await asyncio.to_thread(until, lambda: worker.health().running == 270)
+            finally:
+                fail.set()
+                succeed.set()
+            await asyncio.to_thread(until, lambda: worker.health().handled == 270 and worker.health().ready, 10)
 
     asyncio.run(main())
+
+
+@pytest.mark.parametrize("pause", [None, 0])
+def test_an_outage_charges_a_wide_worker_no_more_than_a_narrow_one(live, pause):
+    async def handler(_):
+        if pause is not None:
+            await asyncio.sleep(pause)
+        raise OSError
+
+    live.publish_many("q", [b""] * 1000)
+    with live.worker(
+        "q", handler, concurrency=300, breaker=Breaker(), policy=RedeliveryPolicy(max_attempts=1)
+    ) as worker:
+        until(lambda: worker.health().paused)
+    assert worker.health().dead_lettered == 9
 
 
 def test_a_success_that_began_before_the_failures_does_not_resume_it(live):
