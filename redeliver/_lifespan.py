@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
+import sys
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, TypeAlias
@@ -38,7 +39,8 @@ def entered(manager: Manager, call: Callable[[Coroutine[Any, Any, Any]], Any]) -
     try:
         yield context
     finally:
-        call(holder.leave())
+        if not sys.is_finalizing():  # Then the loop's thread no longer runs.
+            call(holder.leave())
 
 
 @contextlib.asynccontextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import sys
 import threading
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any, Self
@@ -192,6 +193,8 @@ class Worker:
 
 
 def _end(run: Run, thread: LoopThread | None) -> None:
+    if sys.is_finalizing():  # The block was left open, and no other thread will ever run again.
+        return
     run.drain()
     if thread is not None:
         with contextlib.suppress(TimeoutError):  # A handler blocks the loop.

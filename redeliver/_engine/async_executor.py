@@ -87,6 +87,11 @@ class AsyncExecutor(Executor):
         stack = stack_of(self._loop_thread) if coroutine.cr_running else stack_of_coroutine(coroutine)
         self._loop.call_soon_threadsafe(self._replace, attempt, stack)
 
+    def blocking(self) -> list[tuple[Attempt, Stack]]:
+        coroutines: dict[int, Any] = self._attempts
+        overdue = list(self._runner.timing_out)
+        return [(attempt, stack_of(self._loop_thread)) for attempt in overdue if coroutines[attempt.lane].cr_running]
+
     def close(self, *, idle: bool) -> None:
         self._closed = True
         with contextlib.suppress(RuntimeError):  # The loop is closed.

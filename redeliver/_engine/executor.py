@@ -48,6 +48,10 @@ class Executor(abc.ABC):
     def replace(self, attempt: Attempt) -> None:
         """Give the place of an abandoned attempt to a new lane, which first reports the timeout."""
 
+    def blocking(self) -> list[tuple[Attempt, Stack]]:
+        """Abandoned attempts whose handlers keep their own timeouts from being reported."""
+        return []
+
     @abc.abstractmethod
     def close(self, *, idle: bool) -> None:
         """End the lanes. A handler that is still running is cancelled if it can be, and otherwise ignored."""

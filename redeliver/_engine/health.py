@@ -16,7 +16,7 @@ _LONG_TURN = 30.0
 
 def health_of(pump: Pump) -> Health:
     now, gate, counts = pump.config.clock.monotonic(), pump.gate, pump.reporter.counts
-    starts = [] if pump.closed else list(gate.workload.running.values())
+    starts = list(gate.workload.running.values())
     dead = _why_not_alive(pump, now)
     problem = dead or _why_not_ready(pump, now)
     return Health(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import math
 import time
 from collections.abc import Callable, Iterable
@@ -12,7 +13,7 @@ from redeliver._engine.admission import Admission
 from redeliver._engine.bell import Bell
 from redeliver._engine.config import WorkerConfig
 from redeliver._engine.copier import Copier
-from redeliver._engine.executor import Executor, take_all
+from redeliver._engine.executor import Executor, complete, take_all
 from redeliver._engine.gate import Gate
 from redeliver._engine.job import Inventory, Job, State
 from redeliver._engine.journal import Journal
@@ -252,6 +253,8 @@ class Pump:
         self._settler.taken_back(jobs, self._now())
 
     def _settle_last(self) -> None:
+        for attempt, stack in self.executor.blocking():  # Uncharged, it would block the next process too, for ever.
+            complete(self.runner.time_out(attempt, stack, hooks=False), contextvars.copy_context())
         self._settle()
         self.executor.close(idle=not self._scheduler.outstanding)
         if (consumer := self.link.consumer) is None:

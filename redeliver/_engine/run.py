@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import contextvars
 import os
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -97,8 +98,8 @@ class Run:
 
     @property
     def active(self) -> bool:
-        """It has not ended, and is not the parent's in a forked child."""
-        return not self.ended.is_set() and self._pid == os.getpid()
+        """It has not ended, and its threads can run: they can't in a forked child, or once the interpreter exits."""
+        return not self.ended.is_set() and self._pid == os.getpid() and not sys.is_finalizing()
 
     def start(self) -> None:
         self._host.running.add(self)

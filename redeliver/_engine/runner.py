@@ -117,7 +117,9 @@ class Runner:
             self._gate.process.tell_journals()
         return overdue
 
-    async def time_out(self, attempt: Attempt, stack: Sequence[tuple[FrameType, int | None]]) -> None:
+    async def time_out(
+        self, attempt: Attempt, stack: Sequence[tuple[FrameType, int | None]], *, hooks: bool = True
+    ) -> None:
         """Fail the attempt. `stack` has the frames and lines where the handler was, outermost first."""
         if attempt.error is None:  # Or it had failed in time, and `on_error` is what took too long.
             traceback = None
@@ -125,7 +127,8 @@ class Runner:
                 traceback = TracebackType(traceback, frame, -1, line or frame.f_code.co_firstlineno)
             limit = format_duration(timedelta(seconds=self._timeout or 0))
             attempt.decide(HandlerTimeout(f"the handler did not end within {limit}").with_traceback(traceback))
-            await self._report(attempt.failures(), attempt, attempt.listeners or [self._listener])
+            if hooks:
+                await self._report(attempt.failures(), attempt, attempt.listeners or [self._listener])
         self._conclude(attempt, attempt.error)
         self.timing_out.discard(attempt)
 

@@ -289,3 +289,28 @@ def test_an_exit_in_a_task_of_the_very_first_message_ends_the_worker(live, monke
     worker = live.worker("q", handler)
     with pytest.raises(SystemExit), worker:
         pass
+
+
+@pytest.mark.parametrize("ending", ["broker.worker('q', print).__enter__()", "next(left_open := block())"])
+def test_a_program_may_end_inside_the_block(ending):
+    program = f"""
+import redeliver
+broker = redeliver.connect("memory://")
+def block():
+    with broker, broker.worker("q", print):
+        yield
+{ending}
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=30)
+
+
+def test_health_counts_a_handler_that_a_stop_gave_up_on_until_it_ends(live):
+    go_on, inside = threading.Event(), threading.Event()
+    live.publish("q", b"")
+    with live.worker("q", lambda _: inside.set() or go_on.wait()) as worker:
+        until(inside.is_set)
+        worker.stop(timeout=0)
+    running = worker.health().running
+    go_on.set()
+    assert running == 1
+    until(lambda: worker.health().running == 0)

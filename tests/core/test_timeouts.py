@@ -188,3 +188,20 @@ def test_a_handler_times_out_at_an_instruction_that_has_no_line(live, never):
         until(lambda: worker.health().dead_lettered or not worker.health().alive)
     (letter,) = live.dead_letters("q")
     assert (letter.error_type, "in handler" in letter.traceback) == ("redeliver.HandlerTimeout", True)
+
+
+def test_a_handler_that_never_lets_go_of_the_loop_is_charged_at_the_stop_and_its_neighbour_is_not(live, never):
+    """Or it would block the next process too, for ever."""
+
+    async def blocks_here(message):
+        await asyncio.sleep(0 if message.body else 1000)
+        never.wait()
+
+    live.publish_many("q", [b"", b"blocks"])
+    with live.worker("q", blocks_here, timeout=0.5, concurrency=2, policy=RedeliveryPolicy(max_attempts=1)) as worker:
+        until(lambda: worker.health().abandoned == 2)
+        worker.stop(timeout=0)
+        never.set()
+    (letter,) = live.dead_letters("q")
+    assert (letter.message.body, letter.error_type) == (b"blocks", "redeliver.HandlerTimeout")
+    assert ("blocks_here" in letter.call_site, live.stats("q").ready) == (True, 1)
