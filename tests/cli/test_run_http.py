@@ -6,6 +6,7 @@ import re
 import shutil
 import socket
 import sqlite3
+import uuid
 
 import psutil
 import pytest
@@ -13,6 +14,7 @@ import typer
 import yaml
 
 import redeliver
+import testbed
 from redeliver._cli._app import app
 from tests.cli.probing import Probed
 from tests.cli.support import wait_until
@@ -204,3 +206,21 @@ def test_the_manual_has_the_real_metrics_probes_and_flags(cli):
     flags = {flag for parameter in typer.main.get_command(app).commands["run"].params for flag in parameter.opts}
     assert {argument.partition("=")[0] for argument in container["args"] if argument.startswith("--")} <= flags
     assert service.run.stop() == 0
+
+
+@pytest.mark.broker("rabbitmq")
+def test_a_lost_connection_to_a_real_broker_is_alive_and_not_ready(cli, broker_url):
+    source = f"probes-{uuid.uuid4().hex}"
+    with testbed.Proxy(broker_url) as proxy:
+        service = Probed(cli, "shop:handle", "--source", source, "--broker", proxy.url)
+        service.wait_for("/ready", 200)
+        service.wait_for_value(0, "redeliver_broker_messages", state="dead")
+        proxy.cut()
+        service.wait_for("/ready", 503, f"{source}: it has no connection")
+        service.wait_for_value(None, "redeliver_broker_messages")
+        assert service.get("/live")[0] == 200
+        proxy.heal()
+        service.wait_for("/ready", 200)
+        service.wait_for_value(0, "redeliver_broker_messages", state="dead")
+        assert service.value("redeliver_restarts_total") == 0
+        assert service.run.stop() == 0
