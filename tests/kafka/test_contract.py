@@ -13,6 +13,11 @@ class OnKafka(ThroughAProxy):
         with proxy_to(server) as proxy:
             yield proxy
 
+    @pytest.fixture(autouse=True)
+    def _lend_the_proxy(self, rig, proxy):
+        """Kafka sends its clients to the address that it advertises, so they would go round the suite's own proxy."""
+        rig.proxy = lambda: proxy
+
     @pytest.fixture
     def write_unreadable(self, server):
         return lambda source: write_with_a_binary_header_name(server.ports["kafka"], source)
