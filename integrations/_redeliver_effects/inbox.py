@@ -77,7 +77,7 @@ class Records:
         """Delete some expired records, few enough that the message which waits for this is not held up."""
         skip_locked = " FOR UPDATE SKIP LOCKED" if dialect == POSTGRESQL else ""
         expired = f"SELECT digest FROM redeliver_inbox WHERE expires_at < :now LIMIT {_PER_PRUNE}{skip_locked}"
-        deleted = execute(f"DELETE FROM redeliver_inbox WHERE digest IN ({expired}) RETURNING 1", {"now": now()})
+        deleted = execute(f"DELETE FROM redeliver_inbox WHERE digest IN ({expired}) RETURNING digest", {"now": now()})
         if len(deleted) == _PER_PRUNE:
             self._prune_at = 0.0
 

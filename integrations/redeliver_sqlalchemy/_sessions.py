@@ -6,7 +6,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from sqlalchemy import Connection, Engine, Table, text
+from sqlalchemy import Connection, Engine, Executable, Table, column, text
 from sqlalchemy.exc import UnboundExecutionError
 from sqlalchemy.ext.asyncio import async_sessionmaker
 from sqlalchemy.orm import Session, sessionmaker
@@ -15,8 +15,6 @@ from _redeliver_effects.database import check_dialect
 from redeliver import ConfigurationError
 
 Sessions: TypeAlias = sessionmaker[Any] | async_sessionmaker[Any]
-
-_statement = functools.lru_cache(maxsize=1024)(text)
 
 
 def check_sessions(sessions: object, owner: str) -> None:
@@ -45,3 +43,10 @@ def bind_of(session: Session, table: Table) -> Engine | Connection:
 def execute(connection: Connection, sql: str, parameters: Mapping[str, Any]) -> Sequence[Sequence[Any]]:
     result = connection.execute(_statement(sql), parameters)
     return result.all() if result.returns_rows else ()
+
+
+@functools.lru_cache(maxsize=1024)
+def _statement(sql: str) -> Executable:
+    """SQLAlchemy works out a result's columns anew for each call, unless they are declared."""
+    _, returns, name = sql.rpartition(" RETURNING ")
+    return text(sql).columns(column(name)) if returns else text(sql)
