@@ -105,7 +105,10 @@ class ThreadExecutor(Executor):
         return take_all(self._queue.get_nowait)
 
     def replace(self, attempt: Attempt) -> None:
-        self._start(attempt.lane, (attempt, stack_of(self._threads[attempt.lane].ident)))
+        try:
+            self._start(attempt.lane, (attempt, stack_of(self._threads[attempt.lane].ident)))
+        except RuntimeError as error:  # No thread will report this attempt, so a drain would never end.
+            self._abort(error)
 
     def close(self, *, idle: bool) -> None:
         for _ in self._threads:

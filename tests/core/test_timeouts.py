@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 
 from redeliver import Batch, Breaker, HandlerTimeout, Listener, Message, RedeliveryPolicy
-from tests.core.helpers import until
+from tests.core.helpers import raising, until
 
 TWICE = RedeliveryPolicy(delays=[0])
 
@@ -205,3 +205,17 @@ def test_a_handler_that_never_lets_go_of_the_loop_is_charged_at_the_stop_and_its
     (letter,) = live.dead_letters("q")
     assert (letter.message.body, letter.error_type) == (b"blocks", "redeliver.HandlerTimeout")
     assert ("blocks_here" in letter.call_site, live.stats("q").ready) == (True, 1)
+
+
+def test_a_worker_that_gets_no_thread_in_place_of_a_hung_one_ends_with_that_error(broker, clock, never, monkeypatch):
+    broker.publish("q", b"")
+    worker = broker.worker("q", lambda _: never.wait(), timeout=30).__enter__()
+    until(lambda: worker.health().running)
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", raising(RuntimeError("can't start new thread")))
+        try:
+            until(lambda: clock.advance(31) or broker.stats("q").ready, 10)
+        finally:
+            worker.stop(timeout=0)
+    with pytest.raises(RuntimeError, match="new thread"):
+        worker.__exit__(None, None, None)
