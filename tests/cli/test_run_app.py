@@ -226,6 +226,8 @@ def test_a_process_that_cannot_even_drain_is_replaced_and_no_message_is_blamed(c
     assert run.stop() == 0
     assert (cli.dead_ids(), journal(cli)) == ([], [])
     assert "restarting" not in run.output
+    if app == "loop":
+        assert "attempt 1 of message 'first' from orders failed with redeliver.HandlerTimeout" in run.output
 
 
 HOSTED = """
@@ -282,6 +284,7 @@ def test_a_relay_runs_alone_and_is_restarted_when_it_fails(cli):
     assert run.stop() == 0
 
 
+@pytest.mark.everywhere
 def test_django_is_set_up_before_the_import(cli):
     (cli.directory / "settings.py").write_text("INSTALLED_APPS = ['django.contrib.contenttypes']")
     (cli.directory / "site_.py").write_text("import django.contrib.contenttypes.models\nfrom shop import app")
