@@ -93,7 +93,7 @@ class Worker:
 
     def __exit__(self, *exception: Any) -> None:
         block, self._block = self._block, None
-        block.__exit__(*exception)
+        block.__exit__(None, None, None)  # The block's own error goes past it, unchanged.
 
     async def __aenter__(self) -> Self:
         block = self._arunning()
@@ -103,7 +103,8 @@ class Worker:
 
     async def __aexit__(self, *exception: Any) -> None:
         block, self._block = self._block, None
-        await block.__aexit__(*exception)
+        cancelled = isinstance(exception[1], asyncio.CancelledError)
+        await block.__aexit__(*(exception if cancelled else (None, None, None)))
 
     def _health_by_source(self) -> dict[tuple[str, str | None], Health]:
         pumps = [] if self._run is None else self._run.pumps

@@ -1,7 +1,9 @@
 """Workers with real threads and loops: concurrency, prefetch and every way to stop."""
 
 import asyncio
+import contextlib
 import contextvars
+import dataclasses
 import gc
 import signal
 import subprocess
@@ -314,3 +316,24 @@ def test_health_counts_a_handler_that_a_stop_gave_up_on_until_it_ends(live):
     go_on.set()
     assert running == 1
     until(lambda: worker.health().running == 0)
+
+
+@pytest.mark.parametrize("way", ["with", "async with"])
+def test_an_error_in_the_block_leaves_untouched(live, way):
+    @dataclasses.dataclass(frozen=True)
+    class Frozen(Exception): ...
+
+    async def main():
+        async with live.worker("q", print):
+            raise Frozen
+
+    try:
+        if way == "with":
+            with live.worker("q", print):
+                raise Frozen
+        main_loop = asyncio.new_event_loop()
+        with contextlib.closing(main_loop):
+            main_loop.run_until_complete(main())
+    except Exception as error:
+        caught = type(error)
+    assert caught is Frozen
