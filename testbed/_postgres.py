@@ -22,7 +22,8 @@ class Postgres:
         cure = "set REDELIVER_TEST_POSTGRES_URL to a PostgreSQL that is running"
         return str(_cache.conda("postgresql", "17", otherwise=cure, unprivileged=True))
 
-    def configure(self, home: Path) -> Launch:
+    def configure(self, home: Path, *, durable: bool = False) -> Launch:
+        """Without `durable`, commits outlast a kill of the server, but do not wait for the disk."""
         programs, data, ports = Path(self.fetch()) / "bin", home / "data", free_ports("postgres")
         password = secrets.token_hex(8)
         password_file = write(home / "password", password)
@@ -37,6 +38,7 @@ class Postgres:
         settings = {
             "listen_addresses": HOST,
             "port": ports["postgres"],
+            "fsync": "on" if durable else "off",
             "unix_socket_directories": "",
             "dynamic_shared_memory_type": "mmap",  # A killed server would leave the other kinds behind.
         }

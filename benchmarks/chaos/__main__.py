@@ -73,7 +73,7 @@ def _soak(target: Target, folder: Path, size: int, seed: int) -> bool:
 
 def _payments(target: Target, folder: Path, size: int, seed: int, *, inbox: bool = True) -> bool:
     planned = {name: count for name, count in payments.FULL.items() if target or name != "broker kills"}
-    with testbed.start("postgres") as database:
+    with testbed.start("postgres", durable=True) as database:
         assert isinstance(database, testbed.Server)
         outcome = payments.run(target, database, folder, payments=size, faults=planned, inbox=inbox, seed=seed)
     _line("faults", ", ".join(f"{count} {name}" for name, count in planned.items()))

@@ -34,6 +34,8 @@ def pytest_generate_tests(metafunc):
         drivers = {os.environ["SHOP_DATABASE"].partition(":")[0]: []} if DJANGO else _DRIVERS
         if "postgres_only" in metafunc.fixturenames:
             drivers = {name: marks for name, marks in drivers.items() if name.startswith("postgresql")}
+        if "sqlite+aiosqlite" in drivers and metafunc.module.__name__.endswith("test_outbox"):
+            drivers = drivers | {"sqlite+aiosqlite": [pytest.mark.everywhere]}  # asyncpg takes the same path.
         metafunc.parametrize("driver", [pytest.param(name, marks=marks) for name, marks in drivers.items()])
 
 

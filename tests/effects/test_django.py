@@ -10,7 +10,10 @@ from tests.effects.support import django_environment
 
 @pytest.mark.parametrize(
     "database",
-    [pytest.param("sqlite", marks=pytest.mark.slow), pytest.param("postgres", marks=pytest.mark.broker("postgres"))],
+    [
+        pytest.param("sqlite", marks=pytest.mark.everywhere),
+        pytest.param("postgres", marks=pytest.mark.broker("postgres")),
+    ],
 )
 def test_everything_holds_in_a_django_project(database, request, tmp_path):
     url = f"sqlite:///{tmp_path / 'shop.db'}" if database == "sqlite" else request.getfixturevalue("broker_url")
