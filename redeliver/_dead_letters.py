@@ -8,7 +8,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import attrs
 
@@ -40,7 +40,7 @@ class _Broker(Protocol):
     def _route(self, source: str, subscription: None, policy: RedeliveryPolicy | None, options: object) -> Route: ...
 
 
-def _check_function(_: object, field: attrs.Attribute[object], function: object) -> None:
+def _check_function(_: object, field: attrs.Attribute[Any], function: Any) -> None:
     if function is not None:
         check_callable(field.name, function, plain=True)
 

@@ -59,7 +59,7 @@ class _Draft(Message):
     """A `Message` that is not frozen yet. Filling in a frozen one would be a quarter of what a message costs."""
 
     __slots__ = ()
-    __init__, __setattr__, __delattr__ = object.__init__, object.__setattr__, object.__delattr__  # type: ignore[assignment]
+    __init__, __setattr__, __delattr__ = object.__init__, object.__setattr__, object.__delattr__
 
 
 def read_message(delivery: Delivery, source: str | None, subscription: str | None) -> Message:

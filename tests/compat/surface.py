@@ -111,7 +111,8 @@ def current():
     facts.update(of_console())
     project = packages.PYPROJECT["project"]
     facts |= {f"extra {extra}" for extra in project["optional-dependencies"]}
-    facts |= {f"entry point {group} {name}" for group, names in project["entry-points"].items() for name in names}
+    entry_points = [(group, name) for group, names in project["entry-points"].items() for name in names]
+    facts |= {f"entry point {group} {name}" for group, name in entry_points if not name.startswith("_")}
     for name, file in packages.modules().items():
         if packages.is_public(name) and "__all__" in file.read_text("utf-8"):
             facts.update(of_module(importlib.import_module(name)))
