@@ -71,13 +71,24 @@ def leaves(error: BaseException) -> list[BaseException]:
 
 
 def log_error(
-    log: logging.Logger, text: str, error: BaseException, redact: Redact | None, extra: dict[str, Any] | None = None
+    log: logging.Logger,
+    text: str,
+    error: BaseException,
+    redact: Redact | None,
+    extra: dict[str, Any] | None = None,
+    arguments: tuple[object, ...] = (),
 ) -> None:
-    """An error tracker needs the exception itself, but nothing that `redact` has not seen may reach a log."""
-    if redact is None:
-        log.error("%s", text, exc_info=error, extra=extra)
-    else:
-        log.error("%s\n%s", text, (describe(error, redact, trace=True).traceback or "").rstrip(), extra=extra)
+    """An error tracker gets the exception itself, unless `redact` is set. The log's text is always the safe one."""
+    if log.isEnabledFor(logging.ERROR):
+        exc_info = (type(error), error, error.__traceback__) if redact is None else None
+        file, line, function, _ = log.findCaller(stacklevel=2)
+        record = log.makeRecord(log.name, logging.ERROR, file, line, text, arguments, exc_info, function, extra)
+        trace = (describe(error, redact, trace=True).traceback or "").rstrip()
+        if redact is None:
+            record.exc_text = trace
+        else:
+            record.msg, record.args = f"{text if arguments else text.replace('%', '%%')}\n%s", (*arguments, trace)
+        log.handle(record)
 
 
 def _format(error: BaseException, frames: tuple[tuple[str, int, str], ...], last_line: str) -> str:

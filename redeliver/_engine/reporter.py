@@ -55,12 +55,10 @@ class Reporter:
         text = "attempt %d of message %r from %s failed with %s; %s"
         arguments = (message.attempt, message.id, self._source, outcome.error.summary)
         match outcome:
-            case GiveUp() if self._redact is None or outcome.error.traceback is None:
-                exc_info = error if self._redact is None else None
-                log.error(text, *arguments, f"dead-lettering it ({outcome.reason})", exc_info=exc_info, extra=fields)
+            case GiveUp() if error is not None:
+                log_error(log, text, error, self._redact, fields, (*arguments, f"dead-lettering it ({outcome.reason})"))
             case GiveUp():
-                action = f"dead-lettering it ({outcome.reason})\n{(outcome.error.traceback or '').rstrip()}"
-                log.error(text, *arguments, action, extra=fields)
+                log.error(text, *arguments, f"dead-lettering it ({outcome.reason})", extra=fields)
             case RetryLater():
                 log.warning(text, *arguments, f"retrying in {format_duration(outcome.delay)}", extra=fields)
             case Wait():

@@ -137,7 +137,7 @@ class Unprintable(Exception):
 
 
 @pytest.mark.parametrize("error", [ValueError("x" * 5_000_000), ValueError("\0\ud800"), Unprintable()], ids=type)
-def test_any_error_text_is_stored(broker, clock, error):
+def test_any_error_text_is_stored_and_logged(broker, clock, error, caplog):
     broker.publish("q", b"")
     clock.run(broker.worker("q", raising(error), policy=RedeliveryPolicy(delays=[1])))
     (letter,) = broker.dead_letters("q")
@@ -145,6 +145,7 @@ def test_any_error_text_is_stored(broker, clock, error):
     for text in (letter.error_message, letter.traceback):
         assert 0 < len(text.encode()) <= 16_000
         assert "\0" not in text
+    assert len(caplog.text.encode()) < 25_000
 
 
 def test_a_worker_on_the_dead_letter_queue_starts_afresh(broker, clock):
