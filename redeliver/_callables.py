@@ -54,15 +54,15 @@ def wrap(handler: Callable[[Any], Any], middleware: Iterable[Middleware]) -> Cal
                     f"middleware {name} is a plain context manager, so it would end before the `async def` handler "
                     "starts; use an async context manager, or a plain handler"
                 )
-            wrapped = _awaiting(wrapped)
+            wrapped = awaiting(wrapped)
         handler = wrapped
     return handler
 
 
-def _awaiting(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def awaiting(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """A plain decorator hands an async handler's coroutine on, or skips the handler and returns something else."""
 
-    @functools.wraps(function)
+    @functools.wraps(function, updated=())
     async def awaited(message: Any) -> Any:
         result = function(message)
         return await result if inspect.isawaitable(result) else result

@@ -19,7 +19,16 @@ class Moto:
 
     def configure(self, home: Path) -> Launch:
         ports = free_ports("http")
-        command = [self.fetch(), "-u", "-m", "moto.server", "-H", HOST, "-p", str(ports["http"])]
+        command = [
+            self.fetch(),
+            "-u",
+            "-P",
+            str(Path(__file__).parent / "python" / "launch_moto.py"),
+            "-H",
+            HOST,
+            "-p",
+            str(ports["http"]),
+        ]
         url = address("sqs", ports["http"], "testing", "testing")
         return Launch(command, "Running on", url, ports, env=NO_METADATA)
 

@@ -62,6 +62,8 @@ class Connection:
         except BaseException:
             self.abandon()
             raise
+        self._ended: collections.deque[str] = collections.deque(maxlen=100)
+        """Artemis may still send a subscription's messages after it has confirmed the end, and has put them back."""
         self.scheduler: bool | None = None
         """Whether the broker was seen to run its scheduler. That can't change while the connection lasts."""
         self.artemis = self.server.startswith("ActiveMQ-Artemis/")
@@ -104,6 +106,7 @@ class Connection:
             self._read_until(deadline)
         receipt = str(next(self.serials))
         self._protocol.unsubscribe(subscription, receipt=receipt)
+        self._ended.append(subscription)
         deadline = self._send(timeout)
         while True:
             # Dropped as they come, because a listing may have a whole queue on its way here.
@@ -150,11 +153,13 @@ class Connection:
 
     def next_message(self, timeout: float) -> Frame | None:
         deadline = time.monotonic() + timeout
-        while not self.messages:
+        while True:
+            while self.messages:
+                if (frame := self.messages.popleft()).raw.get("subscription") not in self._ended:
+                    return frame
             remaining = deadline - time.monotonic()
             if not self.read(remaining) and remaining <= 0:
                 return None
-        return self.messages.popleft()
 
     def write(self, frames: bytes) -> None:
         self._check()

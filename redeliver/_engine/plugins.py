@@ -12,6 +12,7 @@ from collections.abc import Callable
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
+from redeliver._callables import awaiting
 from redeliver.adapter import Route
 
 
@@ -23,5 +24,5 @@ def _entries() -> tuple[EntryPoint, ...]:
 def with_plugins(call: Callable[[Any], Any], route: Route, is_async: bool) -> Callable[[Any], Any]:
     for entry in _entries():
         if entry.name in sys.modules:
-            call = entry.load()(call, route, is_async)
+            call = entry.load()(awaiting(call) if is_async else call, route, is_async)
     return call

@@ -5,6 +5,7 @@ from benchmarks.chaos import poison, rolling
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.everywhere
 def test_rolling_restarts_condemn_nothing(tmp_path):
     outcome = rolling.run(None, tmp_path, messages=300, stops=12)
     assert outcome.passed, f"{outcome}\nThe workers' log is in {tmp_path}"

@@ -12,7 +12,7 @@ import testbed
         ("dlq lsit orders", 2, "No such command 'lsit'"),
         ("dlq list", 2, "redeliver dlq list --help"),
         ("dlq list orders --limit many", 2, "--limit"),
-        ("run shop:handle", 2, "--source"),
+        ("run json:loads", 1, "--source"),
         ("dlq purge orders --older-than soon", 1, "--older-than must be a duration"),
         ("dlq list orders --older-than 2h --newer-than 1h", 1, "swap the two"),
         ("dlq redrive orders --rate nan", 1, "--rate must be"),

@@ -39,6 +39,7 @@ class TestQuorumQueues(OnRabbitMQ):
 
 
 @pytest.mark.broker("rabbitmq")
+@pytest.mark.everywhere
 class TestClassicQueues(OnRabbitMQ):
     __test__ = True
     queue_type = "classic"

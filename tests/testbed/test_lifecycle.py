@@ -32,7 +32,8 @@ def test_every_listener_is_on_loopback(name, server):
     sockets = [each for process in server.processes for each in process.net_connections()]
     listeners = {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN}
     # A standby opens its ports only when it takes over.
-    expected = set() if name in testbed.CLUSTER_NAMES else set(server.ports.values())
+    ports = {} if name in testbed.CLUSTER_NAMES else server.ports
+    expected = {port for role, port in ports.items() if role != "proxy"}  # Kafka keeps one free for a test's proxy.
     assert listeners
     assert {address.port for address in listeners} >= expected
     assert {address.ip for address in listeners} <= {"127.0.0.1", "::1"}
