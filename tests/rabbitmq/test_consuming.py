@@ -138,3 +138,16 @@ def test_a_forked_child_leaves_its_parents_connections_alone(broker, stranger, n
     assert os.waitpid(child, 0)[1] == 0
     broker.publish(name, b"parent")
     assert [stranger.take(name).body for _ in range(3)] == [b"parent", b"child", b"parent"]
+
+
+@pytest.mark.parametrize("then", ["receive", "keep_alive"])
+def test_many_acks_behind_a_held_message_are_sent_without_it(adapter, name, then):
+    route = filled(adapter, name, 100)
+    with contextlib.closing(adapter.consume(route, 100)) as consumer:
+        first, *rest = take(consumer, 100)
+        consumer.ack(rest)
+        ask = {"receive": lambda: consumer.receive(0, 0.1), "keep_alive": lambda: consumer.keep_alive([first])}[then]
+        assert not any(adapter.send(name, [Outgoing(b"100", {}, "100")]))
+        # The broker's window is full until it has those acks.
+        until(lambda: ask() or consumer._link.inbox)
+        assert numbers(take(consumer, 1)) == [100]

@@ -22,6 +22,7 @@ log = logging.getLogger("redeliver.rabbitmq")
 MOST_PREFETCH = 2**16 - 1
 _TURN_INTERVAL = 0.5
 _ACK_GRACE = 0.25
+_MANY_ACKS, _ACK_PATIENCE = 50, 0.03
 
 
 class RabbitMQConsumer(Consumer):
@@ -30,6 +31,8 @@ class RabbitMQConsumer(Consumer):
         self._link = link
         self._source = source
         self._held: dict[int, None] = {}  # The tags that the engine has, in rising order.
+        self._unsent: list[int] = []  # Acks that wait for an older message, so that one frame can cover them all.
+        self._send_by = math.inf
         self._outside = 0  # How many of them earlier consumers got, and so take no room in this one's window.
         self._last_outside = 0
         self._prefetch = min(prefetch, MOST_PREFETCH)
@@ -48,7 +51,10 @@ class RabbitMQConsumer(Consumer):
     def receive(self, limit: int, timeout: float) -> Sequence[Delivery]:
         with self._link as link:
             inbox = link.inbox
-            if not inbox:
+            if self._unsent and not inbox:
+                self._await_message(link, min(timeout, max(self._send_by - time.monotonic(), 0)))
+                self._send_acks(link)
+            elif not inbox:
                 if self._tag is None:
                     self._start(link)
                     timeout = min(timeout, _TURN_INTERVAL)
@@ -67,16 +73,9 @@ class RabbitMQConsumer(Consumer):
             del held[tag]
         if self._outside:
             self._outside -= sum(tag <= self._last_outside for tag in tags)
-        # One ack covers a tag and all before it, so it may reach only as far as the oldest that is still held.
-        oldest = next(iter(held), 2**64)
-        self._acked_at = time.monotonic()
+        self._unsent.extend(tags)
         with self._link as link:
-            if run := max((tag for tag in tags if tag < oldest), default=0):
-                link.channel.basic_ack(run, multiple=True)
-            for tag in tags:
-                if tag > oldest:
-                    link.channel.basic_ack(tag)
-            link.flush()
+            self._send_acks(link)
 
     def release(self, deliveries: Sequence[Delivery]) -> None:
         """They go back when the channel closes. A nack now would only bring them here again, and count twice."""
@@ -88,15 +87,38 @@ class RabbitMQConsumer(Consumer):
 
     def keep_alive(self, held: Sequence[Delivery]) -> None:
         with self._link as link:
+            self._send_acks(link)
             link.poll(0)
 
     def close(self) -> None:
         with contextlib.suppress(RedeliverError), self._link as link:
             link.allow(5.0)
+            self._send_acks(link, patient=False)
             self._flush_acks(link)
             link.channel.close()
         self._link.close()
         self._waker.close()
+
+    def _send_acks(self, link: Link, *, patient: bool = True) -> None:
+        """One ack covers a tag and all before it, so it may reach only as far as the oldest that is still held.
+
+        The others need a frame each, which is slow for both sides. So many of those wait a moment for the oldest.
+        """
+        if not self._unsent:
+            return
+        now, oldest = time.monotonic(), next(iter(self._held), 2**64)
+        run = max((tag for tag in self._unsent if tag < oldest), default=0)
+        self._unsent = [tag for tag in self._unsent if tag > oldest]
+        if run or self._send_by == math.inf:
+            self._send_by = now + _ACK_PATIENCE
+        if run:
+            link.channel.basic_ack(run, multiple=True)
+        if not patient or len(self._unsent) < _MANY_ACKS or now >= self._send_by:
+            for tag in self._unsent:
+                link.channel.basic_ack(tag)
+            self._unsent, self._send_by = [], math.inf
+        self._acked_at = now
+        link.flush()
 
     def _await_message(self, link: Link, timeout: float) -> None:
         deadline = time.monotonic() + timeout
