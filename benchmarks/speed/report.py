@@ -79,6 +79,7 @@ def plot(cases: Sequence[Case], path: Path) -> None:
             spread = [[middle - min(values)], [max(values) - middle]]
             axes.barh(name, middle, xerr=spread, color="#1f6feb" if name.startswith(OURS) else "#afb8c1")
         axes.set_title(f"{case.broker}, {case.name}", loc="left", fontsize=11)
+        axes.locator_params(axis="x", nbins=3)
         axes.spines[["top", "right"]].set_visible(False)
     figure.supxlabel("deliveries a second: median, with the lowest and highest round", fontsize=10)
     figure.savefig(path, dpi=90)
