@@ -169,7 +169,7 @@ def test_a_consumer_without_a_lock_is_doubted_only_while_a_node_is_down(server, 
 
 @KINDS
 def test_a_channel_that_hangs_at_the_end_of_a_rest_is_broken(server, name, kind, monkeypatch):
-    """The consumer that rested is cancelled twice, and the first answer says nothing of the second."""
+    """A rest starts and ends with a cancel, and the first answer says nothing of the second."""
     monkeypatch.setattr(_window, "_LONGEST_ANSWER", 0)
     with testbed.Proxy(server.url) as proxy, contextlib.ExitStack() as stack:
         queue_type = "quorum" if kind else "classic"

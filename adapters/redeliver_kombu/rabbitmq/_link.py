@@ -58,8 +58,7 @@ class Link:
         self.confirms: list[tuple[int, bool, bool]] = []
         """Each has the number of a publish, whether it covers those before, and whether the broker took them."""
         self.cancelled = ""
-        """The tag of the last consumer whose cancel the broker has answered."""
-        self.cancels_answered = 0
+        """The highest tag whose cancel the broker has answered."""
         self.heard_at = -math.inf
         """When more than a heartbeat last arrived."""
         self.blocked: str | None = None
@@ -269,8 +268,8 @@ class Link:
             self.blocked = None
         elif name not in _SELDOM_AWAITED or not self.channel.is_closing:  # Or py-amqp would log a warning.
             if name == amqp.spec.Basic.CancelOk:
-                self.cancelled = payload[5:].decode()
-                self.cancels_answered += 1
+                # The answer for a tag that has no consumer can overtake an earlier one.
+                self.cancelled = max(self.cancelled, payload[5:].decode())
             self._methods.append((channel, name, payload))
 
     def _fail(self, error: BaseException) -> RedeliverError:

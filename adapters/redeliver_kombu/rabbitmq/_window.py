@@ -41,16 +41,16 @@ class Window:
         self._shed_at, self._settled = math.inf, 0
         self._read_at = time.monotonic()
         self._rests_until: float | None = None  # Meanwhile there is no consumer.
-        self._cancels = 0, math.inf  # How many were sent, and when the last was.
+        self._last_cancel = "", math.inf  # Its tag, and when it was sent.
 
     @property
     def is_unanswered(self) -> bool:
         """Any thread may ask. A channel that meets a frozen leader waits for a minute, and delivers nothing.
 
-        Answers are counted, since a rest cancels one tag twice. On a slow link they wait behind messages.
+        On a slow link an answer waits behind messages.
         """
-        link, (sent, sent_at) = self._link, self._cancels
-        return link.cancels_answered < sent and time.monotonic() > max(sent_at, link.heard_at) + _LONGEST_ANSWER
+        link, (tag, sent_at) = self._link, self._last_cancel
+        return link.cancelled < tag and time.monotonic() > max(sent_at, link.heard_at) + _LONGEST_ANSWER
 
     def open(self) -> None:
         self._link.channel.basic_qos(0, self.size, False)
@@ -97,6 +97,7 @@ class Window:
             self._wide_number, self._wide_size = self._number, max(self._wide_size, self.size)
             self._rests_until = time.monotonic() + _LONGEST_REST
             self._cancel(_tag(self._number))
+            self._number += 1  # A rest has a tag too, so that the cancel which ends it has an answer of its own.
         self._shed()
 
     def tend(self) -> None:
@@ -152,7 +153,7 @@ class Window:
 
     def _cancel(self, tag: str) -> None:
         _client.cancel(self._link.channel, tag)
-        self._cancels = self._cancels[0] + 1, time.monotonic()
+        self._last_cancel = tag, time.monotonic()
 
     def _replace(self, size: int) -> None:
         """The new one comes first, because a queue with auto-delete goes with its last consumer."""
