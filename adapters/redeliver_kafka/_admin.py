@@ -5,9 +5,10 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import functools
+import itertools
 import re
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import attrs
@@ -56,6 +57,18 @@ _PASSING = (
     KafkaError.OFFSET_NOT_AVAILABLE,
     KafkaError.UNKNOWN_LEADER_EPOCH,
 )
+_INDESCRIBABLE = (
+    *_errors.DENIED,
+    KafkaError.GROUP_ID_NOT_FOUND,
+    KafkaError._INVALID_ARG,  # Its members are not consumers.
+    KafkaError._BAD_MSG,  # This and the next: a member's assignment can't be read.
+    KafkaError._UNDERFLOW,
+)
+"""Errors of a group's description after which it is safe to ask for its offsets."""
+
+
+class _Failed(Exception):
+    """Has the key of an answer, and its `KafkaError`."""
 
 
 @attrs.frozen
@@ -208,9 +221,7 @@ class Admin:
         if not groups:
             return {}
         found = self._ask_coordinators(
-            "look up the group {!r}",
-            lambda client: _describe(client, groups),
-            leave_out=(*_errors.DENIED, KafkaError.GROUP_ID_NOT_FOUND),
+            "look up the group {!r}", (_describing(groups), (*_errors.DENIED, KafkaError.GROUP_ID_NOT_FOUND))
         )
         return {
             name: {each.topic for member in group.members for each in member.assignment.topic_partitions}
@@ -227,10 +238,6 @@ class Admin:
             return {}
 
         def ask(client: AdminClient) -> _Futures[str]:
-            since, described = time.monotonic(), _describe(client, groups)
-            self._wait(client, described, since, since + self._timeout)
-            if moved := {group: each for group, each in described.items() if _may_pass(error_of(each))}:
-                return moved
             futures: dict[str, concurrent.futures.Future[Any]] = {}
             for group in groups:  # The client takes one at a time.
                 futures |= client.list_consumer_group_offsets(
@@ -238,7 +245,9 @@ class Admin:
                 )
             return futures
 
-        found = self._ask_coordinators("read the offsets of the group {!r}", ask, leave_out=_errors.DENIED)
+        found = self._ask_coordinators(
+            "read the offsets of the group {!r}", (_describing(groups), _INDESCRIBABLE), (ask, _errors.DENIED)
+        )
         for each in (each for result in found.values() for each in result.topic_partitions or () if each.error):
             self._settings.log.error(each.error, f"read a group's offset in {each.topic!r}")
         return {
@@ -281,11 +290,6 @@ class Admin:
             raise BrokerUnavailable("this connection to Kafka is closed")
         return client
 
-    def _ask_coordinators(
-        self, doing: str, ask: Callable[[AdminClient], _Futures[_Key]], *, leave_out: Collection[int]
-    ) -> dict[_Key, Any]:
-        return self._ask(doing, lambda client, _: ask(client), leave_out=leave_out, of_coordinators=True)
-
     def _ask(
         self,
         doing: str,
@@ -294,32 +298,67 @@ class Admin:
         leave_out: Collection[int] = (),
         passing: Collection[int] = (),
         timeout: float | None = None,
-        of_coordinators: bool = False,
     ) -> dict[_Key, Any]:
         """The answers, but for those with an error in `leave_out`. `{!r}` in `doing` stands for a failed one's key."""
-        timeout = timeout or self._timeout
+        wait = timeout or self._timeout
+
+        def attempt(deadline: float) -> dict[_Key, Any]:
+            return self._answers(self._open(), lambda client: ask(client, wait), leave_out, deadline)
+
+        return self._keep_trying(doing, attempt, wait, itertools.repeat(0.05), passing)
+
+    def _ask_coordinators(
+        self, doing: str, *questions: tuple[Callable[[AdminClient], _Futures[str]], Collection[int]]
+    ) -> dict[str, Any]:
+        """Put the questions to one client in turn, each with its `leave_out`. Returns the answers to the last."""
+
+        def attempt(deadline: float) -> dict[str, Any]:
+            self._open()
+            with self.coordinators.client() as client:
+                return [self._answers(client, ask, leave_out, deadline) for ask, leave_out in questions][-1]
+
+        # The pauses grow, because each attempt takes a new client, which logs in and may ask for a token.
+        return self._keep_trying(doing, attempt, self._timeout, (0.25 * 2**step for step in itertools.count()))
+
+    def _keep_trying(
+        self,
+        doing: str,
+        attempt: Callable[[float], dict[_Key, Any]],
+        timeout: float,
+        pauses: Iterator[float],
+        passing: Collection[int] = (),
+    ) -> dict[_Key, Any]:
         deadline = time.monotonic() + timeout
         while True:
-            usual = contextlib.nullcontext(self._open())
-            with (
-                _errors.translated(doing, self._settings),
-                self.coordinators.client() if of_coordinators else usual as client,
-            ):
-                if self._connected:  # Otherwise the client may have told of a trouble already, and does so only once.
-                    client.poll(0)
-                since = time.monotonic()
-                futures = ask(client, timeout)
-                self._wait(client, futures, since, deadline)
-            errors = {key: error_of(future) for key, future in futures.items()}
-            failed = [(key, error) for key, error in errors.items() if error and error.code() not in leave_out]
-            if not failed:
-                return {key: future.result() for key, future in futures.items() if errors[key] is None}
-            if of_coordinators:
-                self.coordinators.close()  # Only a new client forgets where a coordinator was.
-            key, error = failed[0]
-            if error.code() not in (*_PASSING, *passing) or time.monotonic() > deadline - 0.5:
+            try:
+                with _errors.translated(doing, self._settings):
+                    return attempt(deadline)
+            except _Failed as failure:
+                key, error = failure.args
+            left = deadline - 0.5 - time.monotonic()
+            if error.code() not in (*_PASSING, *passing) or left <= 0:
                 raise _errors.translate(error, doing.replace("{!r}", repr(key)), self._settings)
-            time.sleep(0.25 if of_coordinators else 0.05)
+            time.sleep(min(next(pauses), left))
+
+    def _answers(
+        self,
+        client: AdminClient,
+        ask: Callable[[AdminClient], _Futures[_Key]],
+        leave_out: Collection[int],
+        deadline: float,
+    ) -> dict[_Key, Any]:
+        if self._connected:  # Otherwise the client may have told of a trouble already, and does so only once.
+            client.poll(0)
+        since = time.monotonic()
+        futures = ask(client)
+        self._wait(client, futures, since, deadline)
+        answers = {}
+        for key, future in futures.items():
+            if (error := error_of(future)) is None:
+                answers[key] = future.result()
+            elif error.code() not in leave_out:
+                raise _Failed(key, error)
+        return answers
 
     def _wait(self, client: AdminClient, futures: _Futures[Any], since: float, deadline: float) -> None:
         """The client tells of a refused login or a closed port only on the side, and lets the request time out."""
@@ -338,12 +377,8 @@ class Admin:
                 )
 
 
-def _describe(client: AdminClient, groups: Sequence[str]) -> _Futures[str]:
-    return client.describe_consumer_groups(list(groups), request_timeout=NEVER)
-
-
-def _may_pass(error: KafkaError | None) -> bool:
-    return error is not None and error.code() in _PASSING
+def _describing(groups: Sequence[str]) -> Callable[[AdminClient], _Futures[str]]:
+    return lambda client: client.describe_consumer_groups(list(groups), request_timeout=NEVER)
 
 
 def error_of(future: concurrent.futures.Future[Any]) -> KafkaError | None:

@@ -46,7 +46,10 @@ class Coordinators:
 
     @contextlib.contextmanager
     def client(self) -> Iterator[AdminClient]:
-        """Ask with the timeout `NEVER`, and leave the block by an exception if an answer is still to come."""
+        """Ask with the timeout `NEVER`, and leave the block by an exception if an answer is missing or an error.
+
+        The next block then gets a new client, since only that forgets where a coordinator was.
+        """
         try:
             yield self.open()
         except BaseException:
