@@ -56,6 +56,8 @@ class _Request:
     limit: int | None
     include_foreign: bool
     on_progress: Callable[[int], object] | None = attrs.field(validator=_check_function)
+    earlier: int = 0
+    """How many letters the earlier passes of the same action took."""
 
     def __attrs_post_init__(self) -> None:
         if self.limit is not None:
@@ -320,11 +322,11 @@ class DeadLetters:
                     taken = self._remove(browser, done) if remove else len(done)
                     count += taken
                     tally.removed += len(done) if remove else 0
-                    log.info("%d dead letters of %s are %s so far", count, self._route.source, verb)
+                    log.info("%d dead letters of %s are %s so far", request.earlier + count, self._route.source, verb)
                     if taken and request.on_progress is not None:
                         request.on_progress(taken)
                 for error in filter(None, results):
-                    error.add_note(f"{count:,} dead letters were {verb} before this; none is lost")
+                    error.add_note(f"{request.earlier + count:,} dead letters were {verb} before this; none is lost")
                     raise error
             if count < most and not enough():  # A pass that reached its limit has missed nothing that was asked for.
                 self.truncated = browser.truncated
@@ -386,11 +388,12 @@ def redrive_carefully(
     return letters._send_carefully(request, rate, None, on_report, stop or threading.Event())
 
 
-@attrs.frozen
+@attrs.define
 class _CarefulPasses:
     _view: DeadLetters
     _request: _Request
     _redrive: Redrive
+    _sent: int = 0
 
     @property
     def truncated(self) -> str | None:
@@ -407,13 +410,13 @@ class _CarefulPasses:
             return wave.admits(letter, request.where or (lambda letter: True))
 
         def on_progress(count: int) -> None:
+            self._sent += count
             if request.on_progress is not None:
                 request.on_progress(count)
             on_sent(count)
 
-        self._view._send(
-            _Request(admits, None, request.include_foreign, on_progress), self._redrive, lambda: wave.is_full
-        )
+        of_wave = attrs.evolve(request, where=admits, limit=None, on_progress=on_progress, earlier=self._sent)
+        self._view._send(of_wave, self._redrive, lambda: wave.is_full)
 
     def returned(self) -> Generator[DeadLetter, None, None]:
         with self._view._browse() as (browser, tally):

@@ -271,6 +271,46 @@ def test_a_wave_that_may_have_been_sent_is_not_sent_again(scene, monkeypatch):
     assert len(sent) == 5
 
 
+@pytest.mark.parametrize(("count", "removable", "sent"), [(100, 0, 10), (100, 9, 10), (3, 0, 3)])
+def test_letters_that_the_broker_does_not_remove_are_not_sent_again(scene, monkeypatch, count, removable, sent):
+    def browse(route):
+        def remove_some(letters):
+            remove(letters[:removable])
+            browser.truncated = "deleting is refused"
+            return min(len(letters), removable)
+
+        browser = whole(route)
+        remove, browser.remove = browser.remove, remove_some
+        return browser
+
+    def only_copy(route, copies):
+        """As SQS does. memory:// would move the letters."""
+        return move(route, [attrs.evolve(copy, original=None) for copy in copies])
+
+    def each_once():
+        assert len(scene.handled) == len(set(scene.handled))
+
+    scene.bury(count)
+    adapter, worker = scene.broker._adapter, scene.worker()
+    whole, move = adapter.browse, adapter.send_retries
+    monkeypatch.setattr(adapter, "browse", browse)
+    monkeypatch.setattr(adapter, "send_retries", only_copy)
+    report = scene.redrive(worker, meanwhile=each_once)
+    scene.clock.run(worker)
+    assert (report.state, len(scene.handled), len(list(scene.letters))) == ("unsure", sent, count - removable)
+    assert f"have kept {sent - removable} of the letters that were sent (deleting is refused)" in report.text
+
+
+def test_an_error_counts_the_letters_of_all_waves(scene, monkeypatch):
+    def refuse_after_the_sample():
+        if scene.handled:
+            monkeypatch.setattr(scene.broker._adapter, "send_retries", lambda _, copies: [OSError()] * len(copies))
+
+    scene.bury(100)
+    with pytest.raises(OSError, match=r"\b10 dead letters were redriven before this"):
+        scene.redrive(scene.worker(), meanwhile=refuse_after_the_sample)
+
+
 def test_one_that_is_back_is_told_when_the_others_are_still_being_retried(scene):
     scene.bury(100)
     worker = scene.worker(lambda message: KeyError() if message.id == "m0" else Defer("1h"), policy=ONCE)
