@@ -65,9 +65,8 @@ class Filter:
         return allows
 
     def _has_texts(self, letter: DeadLetter, misses: Misses) -> bool:
-        raw, error = letter.message.body, letter.error_message or ""
-        body = Body.read(raw)
-        wanted = [text for text in self.contains if text.encode(errors="surrogateescape") not in raw]
+        body, error = Body.read(letter.message.body), letter.error_message or ""
+        wanted = [text for text in self.contains if text.encode(errors="surrogateescape") not in body.data]
         found = {find(text, error, body) for text in wanted}
         if False in found:
             return False

@@ -47,6 +47,14 @@ def test_a_change_says_what_the_search_left_out(cli):
     assert "unsearched" not in cli.json("dlq", "list", "orders", "--contains", "Müller", "--id", "other")
 
 
+def test_a_purge_is_not_misled_by_what_compressed_bytes_happen_to_spell(cli):
+    wrapped = base64.b64encode(ZIPPED).decode()
+    chance = wrapped[20:23]
+    cli.restore([{"id": "wrapped", "body": wrapped}, {"id": "meant", "body": f"order {chance}"}])
+    cli.ok("dlq", "purge", "orders", "--yes", f"--contains={chance}")
+    assert cli.dead_ids() == ["wrapped"]
+
+
 def test_passwords_are_hidden_from_the_eye_and_kept_in_the_data(cli):
     error, logo = "can't reach postgres://shop:sesame@db", "https://cdn.example:443/logo@2x.png"
     body = json.dumps({"password": "sesame", "logo": logo})
