@@ -73,10 +73,13 @@ class Scope:
             options=shared.build_options(url, option),
         )
 
-    @property
-    def policy(self) -> redeliver.RedeliveryPolicy | None:
-        """For a source that the file does not name."""
-        return self.policy_for(None)
+    def on(self, url: str, option: Sequence[str] | None) -> Scope:
+        """The same for another broker. The policy file is not read again, since it may be a pipe."""
+        return attrs.evolve(self, options=shared.build_options(url, option))
+
+    def policy_for(self, name: str | None) -> redeliver.RedeliveryPolicy | None:
+        """With `None`, that of the sources that the file does not name."""
+        return None if self.file is None else self.file.policy_for(name)
 
     def one(self, name: str) -> Source:
         if self.app is None:
@@ -123,9 +126,6 @@ class Scope:
 
     def _source(self, name: str, subscription: str | None) -> Source:
         return Source(name, subscription, self.policy_for(name), self.options)
-
-    def policy_for(self, name: str | None) -> redeliver.RedeliveryPolicy | None:
-        return None if self.file is None else self.file.policy_for(name)
 
 
 def sources_of(target: str) -> list[Source]:

@@ -55,8 +55,9 @@ def console(
     address = None if http is None else shared.address(http)
     urls = [] if demo else list(shared.require_brokers(broker).values())
     brokers = []
+    scope = None
     for url in urls:
-        scope = Scope.read(url, app, subscription, policy, policy_name, option)
+        scope = scope.on(url, option) if scope else Scope.read(url, app, subscription, policy, policy_name, option)
         connect = functools.partial(_connect, url, scope, sources or ())
         # A pipe can be read only once.
         policy_now = functools.partial(_policy_now, scope, policy, policy_name) if policy and policy.is_file() else None

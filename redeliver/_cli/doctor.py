@@ -52,7 +52,7 @@ def doctor(
         url=url,
         source=f"{prefix}redeliver-doctor",
         subscription=subscription,
-        policy=scope.policy,
+        policy=scope.policy_for(None),
         options=scope.options,
         app=() if app is None else scope.of_app(),
         patience=patience.total_seconds(),

@@ -43,7 +43,8 @@ def status(
     The source in most trouble comes first. It takes no message and disturbs no worker.
     """
     urls = shared.require_brokers(broker)
-    scopes = {name: Scope.read(url, app, subscription, policy, policy_name, option) for name, url in urls.items()}
+    scope = Scope.read(next(iter(urls.values())), app, subscription, policy, policy_name, option)
+    scopes = {name: scope.on(url, option) for name, url in urls.items()}
     for url in urls.values():  # Threads that import one client at once can deadlock. Each reports its own failure.
         with contextlib.suppress(redeliver.ConfigurationError):
             find_adapter(scheme_of(url))

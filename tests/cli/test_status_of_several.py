@@ -55,6 +55,11 @@ def test_a_named_source_must_be_on_one_of_them(cli, two):
     assert (result.returncode, "did you mean orders?" in result.stderr) == (1, True)
 
 
+def test_a_policy_from_a_pipe_is_for_all_of_them(cli, two):
+    found = cli.json("status", "--policy", "/dev/stdin", *two, input=b"max_attempts = 2")
+    assert len(found["sources"]) == 4
+
+
 def test_a_broker_that_fails_hides_no_other(cli, two):
     result = cli.run("status", "--broker", "sqlite:///typo.db", *two, "--json")
     found = json.loads(result.stdout)
