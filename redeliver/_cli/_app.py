@@ -50,7 +50,7 @@ for _command in (
     app.command()(_command)
 app.add_typer(dlq.app, name="dlq")
 for _registered in (*app.registered_commands, *dlq.app.registered_commands):
-    _registered.cls = _Command
+    _registered.cls = export.Command if _registered.callback is export.export else _Command
 
 
 @app.callback(invoke_without_command=True)

@@ -5,16 +5,17 @@ from __future__ import annotations
 import enum
 from collections.abc import Sequence
 from importlib.metadata import entry_points
-from typing import Annotated, Protocol
+from typing import Annotated, Any, Protocol
 
 import typer
+import typer.core
 
 from redeliver._cli._options import JsonOption, PolicyNameOption, PolicyOption, SubscriptionOption, load_policy_file
 from redeliver._cli._output import print_json, warn, write
 from redeliver._errors import ConfigurationError
 from redeliver._policy.policy import RedeliveryPolicy
 
-_TARGETS = entry_points(group="redeliver.exports")
+_GROUP = "redeliver.exports"
 
 
 class _Target(Protocol):
@@ -30,8 +31,16 @@ class RetryIn(enum.StrEnum):
     CLIENT = "client"
 
 
+class Command(typer.core.TyperCommand):
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        """Finding the targets reads every installed package, which the other commands must not pay for."""
+        target: Any = self.params[0]
+        target.help = f"One of {_names()}."
+        super().format_help(ctx, formatter)
+
+
 def export(
-    target: Annotated[str, typer.Argument(metavar="TARGET", help=f"One of {', '.join(sorted(_TARGETS.names))}.")],
+    target: Annotated[str, typer.Argument(metavar="TARGET")],
     policy: PolicyOption = None,
     source: Annotated[
         str | None, typer.Option(metavar="NAME", help="The queue or topic, if the target needs one.")
@@ -65,11 +74,15 @@ def export(
         warn(note, "note", "cyan")
 
 
+def _names() -> str:
+    return ", ".join(sorted(entry_points(group=_GROUP).names))
+
+
 def _find_target(name: str) -> _Target:
-    if name not in _TARGETS.names:
-        raise ConfigurationError(f"there is no target {name!r}; use one of {', '.join(sorted(_TARGETS.names))}")
+    if not (found := entry_points(group=_GROUP, name=name)):
+        raise ConfigurationError(f"there is no target {name!r}; use one of {_names()}")
     try:
-        target: _Target = _TARGETS[name].load()
+        target: _Target = found[name].load()
     except ImportError as error:
         raise ConfigurationError(f"the target {name} needs a package that is missing ({error}); install it") from error
     return target

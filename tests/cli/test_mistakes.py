@@ -71,6 +71,15 @@ def test_python_dash_m_and_a_bare_command_give_help():
     assert result.stdout.startswith("Usage: redeliver ")
 
 
+def test_only_the_help_of_export_looks_for_its_targets(cli):
+    program = (
+        "import importlib.metadata as m; m.entry_points = None\n"
+        "import runpy; runpy.run_module('redeliver', run_name='__main__')"
+    )
+    subprocess.run([sys.executable, "-c", program, "--help"], capture_output=True, check=True)
+    assert "One of activemq, activemq-jms, artemis" in cli.ok("export", "--help")
+
+
 def test_closed_and_full_streams(cli):
     def shell(script):
         result = subprocess.run(**{**cli.popen_arguments([]), "args": ["sh", "-c", script]}, capture_output=True)
