@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextvars
-import functools
 import itertools
 import os
 import threading
@@ -36,7 +34,6 @@ from redeliver._worker.worker import Worker
 from redeliver.adapter import Adapter, Capabilities, Outgoing, Route, Stats
 
 _DEFAULT_POLICY = RedeliveryPolicy()
-_DECLARED_AT_ONCE = 8
 
 
 def connect(url: str, **settings: Any) -> Broker:
@@ -336,7 +333,7 @@ class Broker:
         ]
         routes = [source.route for source in sources]
         self._check_apart(routes)
-        _declare_all(self._adapter, routes)
+        threads.side_by_side(self._adapter.declare, routes, "redeliver-declare")
         for route in routes:  # A source that only a redrive or a guard can use is refused here, before the start.
             self._adapter.capabilities_for(route)
         worker = Worker(sources, lifespan, self._host)
@@ -405,20 +402,3 @@ class Broker:
 
 def _as_listener(listener: Listener | Callable[[Any], object]) -> Listener:
     return listener if isinstance(listener, Listener) else Listener(listener)
-
-
-def _declare_all(adapter: Adapter, routes: Sequence[Route]) -> None:
-    """Each takes several round trips, so they go side by side."""
-    if len(routes) == 1:
-        adapter.declare(routes[0])
-        return
-
-    def declare(some: Sequence[Route]) -> None:
-        for route in some:
-            adapter.declare(route)
-
-    shares = [routes[first::_DECLARED_AT_ONCE] for first in range(min(len(routes), _DECLARED_AT_ONCE))]
-    futures = [threads.in_thread(functools.partial(declare, share), "redeliver-declare") for share in shares]
-    concurrent.futures.wait(futures)
-    for future in futures:
-        future.result()

@@ -8,18 +8,21 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import functools
+import math
 import queue
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from typing import ParamSpec, TypeVar
 
 from redeliver._errors import ConfigurationError
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 _LINGER = 5.0
+_SIDE_BY_SIDE = 8
 
 
 class MainThreadEnded(ConfigurationError, RuntimeError):
@@ -61,6 +64,20 @@ def in_thread(work: Callable[[], T], name: str) -> Future[T]:
 
     start(threading.Thread(target=contextvars.copy_context().run, args=(run,), name=name))
     return future
+
+
+def side_by_side(work: Callable[[Item], T], items: Sequence[Item], name: str) -> list[T]:
+    """As `map`, on a few threads, for work that takes several round trips. It raises only when all have ended."""
+
+    def through(share: Sequence[Item]) -> list[T]:
+        return [work(item) for item in share]
+
+    if len(items) <= 1:
+        return through(items)
+    size = math.ceil(len(items) / _SIDE_BY_SIDE)
+    futures = [in_thread(functools.partial(through, items[at : at + size]), name) for at in range(0, len(items), size)]
+    wait(futures)
+    return [result for future in futures for result in future.result()]
 
 
 async def to_thread(function: Callable[P, T], /, *arguments: P.args, **keywords: P.kwargs) -> T:

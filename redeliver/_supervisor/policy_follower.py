@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import attrs
 
 from redeliver import Broker, BrokerUnavailable, PublishError, RedeliveryPolicy, Worker
 from redeliver._letters.text import explain_error
 from redeliver._policy.policy_file import PolicyFile
-from redeliver._shared import hints
+from redeliver._shared import hints, threads
 from redeliver._supervisor.assignment import Remark, Version
 from redeliver._supervisor.service import Service
 from redeliver._worker.lifetime import Listening
+from redeliver._worker.settings import WorkerSettings
 
 _PASSING = (BrokerUnavailable, PublishError, OSError)
 _AGAIN = 2.0
@@ -73,12 +73,13 @@ class PolicyFollower:
         return changes
 
     def _apply_policies(self, file: PolicyFile) -> list[Remark]:
-        def apply(source: Listening, own: RedeliveryPolicy | None) -> list[Remark]:
-            return list(self._apply_policy(source, file.policy_for(source.route.source) or own or RedeliveryPolicy()))
+        def apply(pair: tuple[Listening, WorkerSettings]) -> list[Remark]:
+            source, own = pair
+            return list(self._apply_policy(source, file.policy_for(own.source) or own.policy or RedeliveryPolicy()))
 
-        with ThreadPoolExecutor(8, "redeliver-declare") as pool:
-            remarks = pool.map(apply, self._worker._sources, (own.policy for own in self._service.own))
-            return [*(remark for some in remarks for remark in some), *self._strangers(file)]
+        pairs = list(zip(self._worker._sources, self._service.own, strict=True))
+        remarks = threads.side_by_side(apply, pairs, "redeliver-declare")
+        return [*(remark for some in remarks for remark in some), *self._strangers(file)]
 
     def _apply_policy(self, source: Listening, policy: RedeliveryPolicy) -> Iterator[Remark]:
         route, name = source.route, source.route.source
