@@ -51,6 +51,7 @@ COSTLY_ON_A_SERVER = (
     "TestClassic::test_a_backlog_is_kept_whole_or_refused",
 )
 
+_OF_A_SERVER = ("kill", "restart", "stop", "freeze", "thaw", "ports", "home", "log", "env", "processes")
 _OF_A_CLUSTER = ("nodes", "helpers", "members", "leader", "node_of", "recover")
 
 _servers = {}
@@ -65,7 +66,7 @@ class ForeignServer:
         self.url = url
 
     def __getattr__(self, attribute):
-        if attribute not in ("kill", "restart", "stop", "ports", "home", "log", "env", "processes", *_OF_A_CLUSTER):
+        if attribute not in (*_OF_A_SERVER, *_OF_A_CLUSTER):
             raise AttributeError(attribute)
         pytest.skip(
             f"needs `{attribute}` of a broker that the testbed started, and this one is not: "
