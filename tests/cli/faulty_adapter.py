@@ -42,6 +42,11 @@ class FaultyAdapter(SQLiteAdapter):
             messages = [attrs.evolve(message, delay=0) for message in messages]
         return super().send(destination, messages)
 
+    def send_retries(self, route, copies):
+        if self.fault == "keeps letters":  # SQLite would move them.
+            copies = [attrs.evolve(copy, original=None) for copy in copies]
+        return super().send_retries(route, copies)
+
     def send_dead_letters(self, route, copies):
         if self.fault == "drops dead letters":
             return [None] * len(copies)
@@ -72,6 +77,10 @@ class FaultyAdapter(SQLiteAdapter):
                 rival.dead_letters(route.source).redrive(limit=2)
             return letters
 
+        def remove_nothing(letters):
+            browser.truncated = "deleting is refused"
+            return 0
+
         def then_signal(call):
             return lambda argument: (call(argument), signal.raise_signal(signal.Signals[self.fault.split()[0]]))[0]
 
@@ -84,6 +93,8 @@ class FaultyAdapter(SQLiteAdapter):
                 attrs.evolve(letter, unreadable="it is a map" if letter.headers[Header.ID] == "b" else None)
                 for letter in read(limit)
             ]
+        if self.fault == "keeps letters":
+            browser.remove = remove_nothing
         if self.fault == "has a rival":
             browser.read = read_beside_a_rival
         number = next(self.passes)

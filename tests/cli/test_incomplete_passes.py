@@ -42,6 +42,12 @@ def test_a_pass_that_reached_its_limit_is_complete(cli, faulty):
     assert (result.returncode, result.stderr) == (0, "")
 
 
+def test_letters_that_the_broker_keeps_are_sent_once(cli, faulty):
+    result = cli.run("dlq", "redrive", "orders", **faulty("keeps letters"))
+    assert (result.returncode, "deleting is refused" in result.stderr) == (1, True)
+    assert [(row["ready"], row["dead"]) for row in cli.json("status")["sources"]] == [(3, 3)]
+
+
 def test_a_purge_deletes_only_the_letters_that_it_counted(cli, faulty):
     purge = cli.start("dlq", "purge", "orders", stdin=subprocess.PIPE, **faulty("truncates until asked"))
     purge.wait_for("Delete 2 dead letters")

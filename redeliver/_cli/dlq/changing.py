@@ -81,7 +81,7 @@ class Change:
                 # The chooser keeps foreign letters out in the view's place, so that it can count them.
                 wanted, chosen = selection.chooser(foreign=foreign), 0
                 act(where=where, include_foreign=True, limit=selection.limit, on_progress=self.advance)
-                if self._done:  # A second pass would also take those that have failed again.
+                if chosen:  # A second pass would also take those that have failed again, or that the broker has kept.
                     break
         gone = 0 if selection.view.truncated else max(chosen, self.total or 0) - self._done
         selection.view.truncated = selection.view.truncated or missed
