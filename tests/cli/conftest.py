@@ -4,6 +4,9 @@ from pathlib import Path
 import pytest
 
 from tests.cli.support import Cli
+from tests.core.conftest import broker, clock
+
+__all__ = ["broker", "clock"]
 
 
 @pytest.fixture

@@ -18,7 +18,6 @@ from redeliver._policy.policy_file import PolicyFile
 from redeliver._supervisor import policy_follower
 from redeliver._supervisor.assignment import Assignment, Version
 from redeliver._supervisor.service import Service
-from redeliver.testing import VirtualClock
 from redeliver_kafka import _names as kafka_names
 from redeliver_kafka._rungs import RUNGS
 from redeliver_pulsar import PulsarOptions
@@ -71,44 +70,33 @@ def source():
     return f"live-{uuid.uuid4().hex[:12]}"
 
 
-@pytest.fixture
-def clock():
-    return VirtualClock()
-
-
-@pytest.fixture
-def memory(clock):
-    with redeliver.connect("memory://", clock=clock) as memory:
-        yield memory
-
-
 @pytest.mark.parametrize("ordered", [False, True])
-def test_a_waiting_message_keeps_its_time_and_count_and_goes_on_under_the_new_policy(memory, clock, ordered):
-    process = Process(memory, "q", handler := Recorder(clock), "delays = [10]", ordered=ordered)
-    memory.publish("q", b"", key="k")
+def test_a_waiting_message_keeps_its_time_and_count_and_goes_on_under_the_new_policy(broker, clock, ordered):
+    process = Process(broker, "q", handler := Recorder(clock), "delays = [10]", ordered=ordered)
+    broker.publish("q", b"", key="k")
     clock.run(process.worker, seconds=5)
     assert process.change("delays = [1, 2, 3]").keys() == {"changed"}
     clock.run(process.worker)
-    assert (handler.times, [letter.attempts for letter in memory.dead_letters("q")]) == ([0, 10, 12, 15], [4])
+    assert (handler.times, [letter.attempts for letter in broker.dead_letters("q")]) == ([0, 10, 12, 15], [4])
 
 
-def test_what_the_file_leaves_out_goes_back_to_the_code(memory, clock):
+def test_what_the_file_leaves_out_goes_back_to_the_code(broker, clock):
     own, handler = RedeliveryPolicy(max_attempts=9), Recorder(clock, lambda _: None)
-    process = Process(memory, "q", handler, 'max_attempts = 2\n[sources.q]\nrate = "1/h"', policy=own, rate=1)
-    memory.publish_many("q", [b""] * 4)
+    process = Process(broker, "q", handler, 'max_attempts = 2\n[sources.q]\nrate = "1/h"', policy=own, rate=1)
+    broker.publish_many("q", [b""] * 4)
     clock.run(process.worker, seconds=100)
     process.change("[sources.q]")
     clock.run(process.worker)
     assert (handler.times, process.policy) == ([0, 100, 101, 102], own)
 
 
-def test_a_new_rate_holds_for_what_the_lanes_have_already_been_given(memory, clock):
+def test_a_new_rate_holds_for_what_the_lanes_have_already_been_given(broker, clock):
     def slow_down(_):
         if len(handler.times) == 2:
             process.change('[sources.q]\nrate = "1/m"')
 
-    process = Process(memory, "q", handler := Recorder(clock, slow_down), "max_attempts = 2", prefetch=10)
-    memory.publish_many("q", [b""] * 5)
+    process = Process(broker, "q", handler := Recorder(clock, slow_down), "max_attempts = 2", prefetch=10)
+    broker.publish_many("q", [b""] * 5)
     clock.run(process.worker)
     assert handler.times == [0, 0, 0, 60, 120]
 
@@ -138,8 +126,8 @@ def test_in_an_outage_a_pause_holds_and_a_policy_waits(clock, monkeypatch):
         assert process.policy.max_attempts == 3
 
 
-def test_a_new_process_skips_a_refused_version(memory):
-    process = Process(memory, "q", print, "max_attempts = 2", "max_attempts = 3", 'dead_letter = "q"')
+def test_a_new_process_skips_a_refused_version(broker):
+    process = Process(broker, "q", print, "max_attempts = 2", "max_attempts = 3", 'dead_letter = "q"')
     assert "is the source 'q' itself" in process.first_remarks["refused"]
     assert process.policy.max_attempts == 3
 

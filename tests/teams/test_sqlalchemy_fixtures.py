@@ -19,17 +19,6 @@ CHARGE, CHARGES = text("INSERT INTO charges VALUES (:name)"), text("SELECT name 
 THRICE = redeliver.RedeliveryPolicy(delays=["1m", "1h"])
 
 
-@pytest.fixture
-def clock():
-    return VirtualClock()
-
-
-@pytest.fixture
-def broker(clock):
-    with redeliver.connect("memory://", clock=clock) as broker:
-        yield broker
-
-
 def create_tables(engine):
     with engine.begin() as connection:
         metadata.create_all(connection)

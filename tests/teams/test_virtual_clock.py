@@ -16,22 +16,15 @@ import pytest
 
 import redeliver
 from redeliver._worker.running import hangs
-from redeliver.testing import VirtualClock
 from redeliver_kombu.rabbitmq import RabbitMQOptions
 
 ONCE = redeliver.RedeliveryPolicy(max_attempts=1)
 
 
 @pytest.fixture
-def clock():
-    return VirtualClock()
-
-
-@pytest.fixture
-def broker(clock):
-    with redeliver.connect("memory://", clock=clock) as broker:
-        broker.publish("q", "")
-        yield broker
+def broker(broker):
+    broker.publish("q", "")
+    return broker
 
 
 def errors(broker):

@@ -1,0 +1,3 @@
+from tests.core.conftest import broker, clock
+
+__all__ = ["broker", "clock"]
