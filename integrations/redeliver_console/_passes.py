@@ -21,7 +21,7 @@ from redeliver._letters.redrive import MOST_REPEATED
 from redeliver._letters.text import explain_safely
 from redeliver._letters.view import redrive_carefully
 from redeliver_console._job import Job
-from redeliver_console._reader import Stopped, tries
+from redeliver_console._reader import Stopped, tries_until
 
 log = logging.getLogger("redeliver.console")
 
@@ -101,7 +101,7 @@ class Passes:
     def _plainly(self, letters: DeadLetters) -> None:
         job = self._job
         try:
-            for _ in tries(letters, job.stop):
+            for _ in tries_until(job.stop, letters):
                 self._pass(letters)
                 if job.done and job.file:  # It can't be added to.
                     break

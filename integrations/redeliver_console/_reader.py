@@ -19,6 +19,7 @@ from starlette.exceptions import HTTPException
 
 from redeliver import DeadLetter, DeadLetters
 from redeliver._letters.text import explain_safely
+from redeliver._letters.tries import tries
 from redeliver.adapter import Stats
 from redeliver_console._answers import Answer
 from redeliver_console._sites import Source
@@ -29,7 +30,6 @@ _BATCH, _BATCH_BYTES = 500, 4 * 2**20
 _PAUSES = (0.5, 1.5)
 """Seconds before each further try at a pass that missed letters."""
 
-_PATIENCE = 5.0
 _QUICK = 2.0
 _FRESH, _OLD = 30.0, 600.0
 _LONGEST_PAUSE, _MOST_INCOMPLETE = 30, 5
@@ -197,7 +197,7 @@ class Reader:
             letters = scan.source.letters()
             scan.unknown = letters.exists() is False
             if not scan.unknown:
-                for _ in tries(letters, scan.stop):
+                for _ in tries_until(scan.stop, letters):
                     with self._turn(scan.source, scan.stop):
                         self._read(scan, letters)
             scan.truncated = letters.truncated
@@ -229,12 +229,9 @@ class Reader:
         scan.took = time.time() - scan.read_at
 
 
-def tries(letters: DeadLetters, stop: threading.Event) -> Iterator[None]:
-    """Yields once, and again while the pass that was made meanwhile missed letters: a rival reader may soon be done."""
-    deadline = time.monotonic() + _PATIENCE
-    yield
-    for pause in _PAUSES:
-        if letters.truncated and time.monotonic() < deadline:
-            if stop.wait(pause):
-                raise Stopped
-            yield
+def tries_until(stop: threading.Event, letters: DeadLetters) -> Iterator[None]:
+    def wait(seconds: float) -> None:
+        if stop.wait(seconds):
+            raise Stopped
+
+    return tries(letters, _PAUSES, wait)

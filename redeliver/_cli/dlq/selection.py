@@ -27,13 +27,11 @@ from redeliver._letters.filters import Filter, Misses
 from redeliver._letters.identity import earlier_id, mark_of
 from redeliver._letters.search import WHY_UNSEARCHED
 from redeliver._letters.text import counted
+from redeliver._letters.tries import tries
 from redeliver._policy.decision import Reason
 
 _PAUSES = (0.25, 0.75, 2.0)
-"""Seconds before each further try at a pass that missed letters. Another reader often holds them only for a moment."""
-
-_PATIENCE = 5.0
-"""Seconds after which no further try begins. Some adapters wait for the other reader by themselves."""
+"""Seconds before each further try at a pass that missed letters."""
 
 SourceArgument = Annotated[str, typer.Argument(metavar="SOURCE", help="The queue or topic whose messages failed.")]
 
@@ -74,14 +72,7 @@ class Selection:
         return wanted
 
     def tries(self) -> Iterator[None]:
-        """Yields once, and again for as long as the pass that was made meanwhile missed letters."""
-        deadline = time.monotonic() + _PATIENCE
-        yield
-        for pause in _PAUSES:
-            if not self.view.truncated or time.monotonic() > deadline:
-                return
-            time.sleep(pause)
-            yield
+        return tries(self.view, _PAUSES, time.sleep)
 
     @contextlib.contextmanager
     def letters(self, *, foreign: bool = True) -> Iterator[Iterator[redeliver.DeadLetter]]:
