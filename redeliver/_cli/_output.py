@@ -18,7 +18,7 @@ from rich.table import Table
 from rich.text import Text
 
 from redeliver._letters.json_form import readable
-from redeliver._letters.text import conceal, explain_error, plain
+from redeliver._letters.text import conceal, explain_safely, plain
 
 
 class ClosedPipe(BaseException):
@@ -94,7 +94,7 @@ def streamed_json(key: str) -> Iterator[JsonStream]:
         yield stream
     except (Exception, KeyboardInterrupt) as error:
         if stream.count:
-            stream.trailer["error"] = conceal(explain_error(error))
+            stream.trailer["error"] = explain_safely(error)
             stream.finish()
         raise
     stream.finish()

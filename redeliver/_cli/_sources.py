@@ -15,6 +15,7 @@ import typer
 import redeliver
 from redeliver._cli import _options as shared
 from redeliver._letters import overview
+from redeliver._letters.text import source_name
 from redeliver._policy.policy_file import PolicyFile
 from redeliver._shared.urls import scheme_of
 from redeliver._supervisor.frameworks import set_up_frameworks
@@ -40,7 +41,7 @@ class Source:
     options: Any = None
 
     def __str__(self) -> str:
-        return self.source if self.subscription is None else f"{self.source} (subscription {self.subscription})"
+        return source_name(self.source, self.subscription)
 
     @property
     def keywords(self) -> dict[str, Any]:

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import builtins
 import functools
 import itertools
 import statistics
-import sys
 from collections.abc import Iterator, Sequence
 
 from redeliver._message.records import DeadLetter
 from redeliver._policy.policy import RedeliveryPolicy
-from redeliver._policy.rule import Rule, is_named
+from redeliver._policy.rule import Rule, is_named, loaded_as
 
 _MOST_WAITS = 100_000
 
@@ -50,11 +48,9 @@ def _rules_for(policy: RedeliveryPolicy, error_type: str | None) -> Iterator[Rul
 
 
 def _covers(name: str, error_type: str) -> bool:
-    module, _, attribute = error_type.rpartition(".")
-    kind = getattr(sys.modules.get(module) if module else builtins, "__dict__", {}).get(attribute)
-    if isinstance(kind, type):
+    if isinstance(kind := loaded_as(error_type), type):
         return is_named(name, kind.__mro__)
-    return name in (error_type, attribute, "Exception", "BaseException")
+    return name in (error_type, error_type.rpartition(".")[2], "Exception", "BaseException")
 
 
 @functools.lru_cache(maxsize=64)

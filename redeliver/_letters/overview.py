@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from redeliver._errors import AuthenticationError, ConfigurationError, RedeliverError
+from redeliver._letters.text import source_name
 from redeliver._letters.view import DeadLetters
 from redeliver._shared import hints
 from redeliver._shared.urls import hide_password
@@ -52,8 +53,7 @@ def explain_unknown(broker: _Broker, source: str, subscription: str | None) -> s
         cure = f"did you mean {nearest}?"
     else:
         cure = "check the name, and use the workers' --broker, --subscription and --policy"
-    place = source if subscription is None else f"{source} (subscription {subscription})"
-    return f"the source {place} is unknown to {broker.url}; {cure}"
+    return f"the source {source_name(source, subscription)} is unknown to {broker.url}; {cure}"
 
 
 def letters_elsewhere(letters: DeadLetters) -> Finding | None:

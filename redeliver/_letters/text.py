@@ -68,6 +68,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def source_name(source: str, subscription: str | None) -> str:
+    return source if subscription is None else f"{source} (subscription {subscription})"
+
+
 def explain_safely(error: BaseException) -> str:
     return conceal(explain_error(error))
 

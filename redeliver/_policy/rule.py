@@ -33,13 +33,17 @@ def _names(value: type[BaseException] | str | Iterable[type[BaseException] | str
     return tuple(map(_name, value)) if isinstance(value, list | tuple) and value else (_name(value),)
 
 
-def is_named(name: str, classes: tuple[type, ...]) -> bool:
+def loaded_as(name: str) -> object:
+    """It imports nothing. A loaded module resolves re-exports and aliases, such as json.JSONDecodeError and IOError."""
     module, _, attribute = name.rpartition(".")
-    # A module that is already loaded resolves re-exports and aliases, such as json.JSONDecodeError and IOError.
-    known = getattr(sys.modules.get(module) if module else builtins, "__dict__", {}).get(attribute)
+    return getattr(sys.modules.get(module) if module else builtins, "__dict__", {}).get(attribute)
+
+
+def is_named(name: str, classes: tuple[type, ...]) -> bool:
+    known = loaded_as(name)
     if isinstance(known, type) and any(kind is known for kind in classes):
         return True
-    if not module and known is None:
+    if "." not in name and known is None:
         return any(kind.__name__ == name for kind in classes)
     return any(dotted_name(kind) == name for kind in classes)
 

@@ -12,6 +12,7 @@ import attrs
 
 from redeliver import App, Broker, ConfigurationError, Event, Health, Listener, Worker
 from redeliver._client.lifespans import between
+from redeliver._letters.text import source_name
 from redeliver._supervisor.assignment import Assignment
 from redeliver._supervisor.frameworks import set_up_frameworks
 from redeliver._supervisor.loading import load
@@ -91,9 +92,11 @@ def _of_app(app: App, assignment: Assignment, flags: dict[str, Any]) -> list[Wor
         )
     subscription = flags.pop("subscription", None)
     offered = [own for own in app.sources if subscription in (None, own.subscription)]
-    unknown = [_name(name, subscription) for name in assignment.sources if all(own.source != name for own in offered)]
+    unknown = [
+        source_name(name, subscription) for name in assignment.sources if all(own.source != name for own in offered)
+    ]
     if unknown or not offered:
-        known = ", ".join(_name(own.source, own.subscription) for own in app.sources)
+        known = ", ".join(source_name(own.source, own.subscription) for own in app.sources)
         asked = ", ".join(unknown) or f"any source with the subscription {subscription}"
         raise ConfigurationError(f"{assignment.target} does not read {asked}; it reads {known}")
     return [_overridden(own, flags) for own in offered if not assignment.sources or own.source in assignment.sources]
@@ -114,10 +117,6 @@ def _overridden(own: WorkerSettings, flags: Mapping[str, Any]) -> WorkerSettings
 def _under_file(own: WorkerSettings, assignment: Assignment) -> WorkerSettings:
     policy = assignment.versions[0].file.policy_for(own.source) if assignment.versions else None
     return attrs.evolve(own, policy=policy or own.policy)
-
-
-def _name(source: str, subscription: str | None) -> str:
-    return source if subscription is None else f"{source} (subscription {subscription})"
 
 
 def _both(

@@ -16,7 +16,7 @@ from redeliver._cli._output import print_json, progress, say, warn
 from redeliver._cli.dlq.selection import Selection
 from redeliver._letters.identity import mark_of
 from redeliver._letters.redrive import MOST_REPEATED
-from redeliver._letters.text import conceal, counted, explain_error, plain
+from redeliver._letters.text import conceal, counted, explain_safely, plain
 
 _FEW = 10
 _LOG_EVERY = 1.0
@@ -98,7 +98,7 @@ class Change:
         except (Exception, KeyboardInterrupt) as error:
             if self.selection.as_json:
                 repeats = {"may_repeat": self.may_repeat} if self.may_repeat else {}
-                print_json(self._record() | repeats | {"error": conceal(explain_error(error))})
+                print_json(self._record() | repeats | {"error": explain_safely(error)})
             elif isinstance(error, UnreadableMessage):
                 say(self._summary())
             elif self._done or isinstance(error, KeyboardInterrupt | BrokerUnavailable | PublishUnknown):

@@ -30,7 +30,7 @@ from redeliver._letters.identity import mark_of
 from redeliver._letters.json_form import to_record
 from redeliver._letters.redrive import batch_size
 from redeliver._letters.saved_file import check_is_new
-from redeliver._letters.text import conceal, counted, explain_error
+from redeliver._letters.text import counted, explain_safely
 
 app = typer.Typer(help="Look at dead letters, repair them, send them back or delete them.", rich_markup_mode=None)
 
@@ -271,7 +271,7 @@ def import_(
             connection.dead_letters(chosen.source, **chosen.keywords).restore(file, on_progress=on_progress)
         except (Exception, KeyboardInterrupt) as error:
             if done and as_json:
-                print_json({"count": sum(done), "error": conceal(explain_error(error))})
+                print_json({"count": sum(done), "error": explain_safely(error)})
             elif done:
                 say(f"Imported {counted(sum(done), 'dead letter')} before it stopped; a second run repeats those.")
             raise
