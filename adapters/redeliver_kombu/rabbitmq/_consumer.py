@@ -22,8 +22,8 @@ from redeliver_kombu.rabbitmq._window import Window
 log = logging.getLogger("redeliver.rabbitmq")
 
 _ACK_GRACE = 0.25
-_MANY_ACKS, _ACK_PATIENCE = 50, 0.03
-_LONGEST_ACK_WAIT = 0.1  # A kill repeats the messages whose acks wait.
+_MANY_ACKS = 50
+_LONGEST_ACK_WAIT = 0.1  # A busy broker confirms a retry within this. A kill repeats the messages whose acks wait.
 
 
 class RabbitMQConsumer(Consumer):
@@ -151,8 +151,7 @@ class RabbitMQConsumer(Consumer):
         now, oldest = time.monotonic(), next(iter(self._held), 2**64)
         run = max((tag for tag in self._unsent if tag < oldest), default=0)
         self._unsent = {tag: since for tag, since in self._unsent.items() if tag > oldest}
-        if run or self._send_by == math.inf:
-            self._send_by = min(now + _ACK_PATIENCE, next(iter(self._unsent.values()), now) + _LONGEST_ACK_WAIT)
+        self._send_by = next(iter(self._unsent.values()), now) + _LONGEST_ACK_WAIT
         if run:
             link.channel.basic_ack(run, multiple=True)
         if not patient or len(self._unsent) < _MANY_ACKS or now >= self._send_by:
