@@ -43,7 +43,7 @@ def redriven(delivery: Delivery, letter: DeadLetter) -> Outgoing:
     copy = wire.copy_of(delivery, message if message.id_is_stable else attrs.evolve(message, id=_identity(message)))
     copy.headers[Header.REDRIVES] = str(letter.redrives + 1)
     if letter.history:  # There is room, since the letter had its error too.
-        copy.headers[Header.HISTORY] = wire.history_header(letter.history)
+        copy.headers[Header.HISTORY] = wire.history_header(wire.history_of(letter))
     return copy
 
 
@@ -123,7 +123,7 @@ def restored(saved: Saved, route: Route, capabilities: Capabilities) -> Outgoing
         Header.ERROR: message.last_error,
         Header.TRACEBACK: letter.traceback,
     }
-    headers |= what_fits(texts, letter.history, room, capabilities)
+    headers |= what_fits(texts, wire.history_of(letter), room, capabilities)
     return Outgoing(message.body, headers, headers[Header.ID], message.key, message.content_type, properties=native)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import assert_never
 
 import attrs
@@ -10,7 +10,7 @@ import attrs
 from redeliver._message import wire
 from redeliver._message.error_text import ErrorText, clean
 from redeliver._message.past import Past
-from redeliver._message.records import Message, PastFailure
+from redeliver._message.records import Message
 from redeliver._policy.decision import Decision
 from redeliver.adapter import Capabilities, Delivery, Header, Outgoing, Route
 
@@ -89,7 +89,7 @@ def make_copy(
 
 
 def what_fits(
-    given: Mapping[str, str | None], history: Sequence[PastFailure], room: int, capabilities: Capabilities
+    given: Mapping[str, str | None], history: wire.History, room: int, capabilities: Capabilities
 ) -> dict[str, str]:
     """The headers that describe the errors. If room is short the history goes, and then each text gets a share."""
     most = capabilities.max_header_size

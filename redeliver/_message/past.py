@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from datetime import UTC, datetime
 from typing import Any, assert_never
 
 import attrs
 
 from redeliver._message import wire
 from redeliver._message.error_text import ErrorText, clean
-from redeliver._message.records import Message, PastFailure
+from redeliver._message.records import Message
 from redeliver._policy.decision import Decision
 from redeliver.adapter._headers import Header
 
@@ -31,7 +30,7 @@ class Past:
     """When its latest wait began."""
 
     last_error: str | None = None
-    history: tuple[PastFailure, ...] = ()
+    history: wire.History = ()
 
     def after(self, decision: Decision, error: ErrorText, now: float) -> Past:
         match decision.action:
@@ -39,15 +38,10 @@ class Past:
                 return attrs.evolve(self, deferred_at=min(self.deferred_at or now, now), sent_back_at=now)
             case "retry" | "dead_letter" | "discard":
                 since = self.first_failed_at or (decision.reason == "expired" and self.deferred_at) or now
-                failure = PastFailure(
-                    attempt=self.failures + 1,
-                    at=datetime.fromtimestamp(int(wire.millis(now)) / 1000, UTC),
-                    error_type=error.type,
-                    error_message=clean(error.message, 200),
-                )
+                failure = self.failures + 1, int(wire.millis(now)), error.type, clean(error.message, 200)
                 first, *later = (*self.history, failure)
                 return Past(
-                    failures=failure.attempt,
+                    failures=self.failures + 1,
                     first_failed_at=min(since, now),
                     last_error=error.summary,
                     history=(first, *later[-_LATEST:]),

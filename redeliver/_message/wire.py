@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import UTC, datetime
-from typing import Any, get_args
+from typing import Any, TypeAlias, get_args
 
 from redeliver._message import properties as _properties
 from redeliver._message.error_text import clean
@@ -20,6 +20,9 @@ from redeliver.adapter._values import Capabilities, Delivery, Outgoing
 
 FRAMING = 1024
 """Bytes for the broker's own fields and the adapter's."""
+
+History: TypeAlias = tuple[tuple[int, int, str, str], ...]
+"""As in its header: each failure's attempt, its time in milliseconds, and its error's type and message."""
 
 _PREFIX = Header.PREFIX
 _WHOLE_ID = _PREFIX + "whole_id"
@@ -153,28 +156,40 @@ def read_dead_letter(delivery: Delivery) -> DeadLetter:
         host=text(get(Header.HOST)),
         first_failed_at=_datetime(get(Header.FIRST_FAILED_AT)),
         failed_at=_datetime(get(Header.FAILED_AT)),
-        history=read_history(text(get(Header.HISTORY))),
+        history=past_failures(read_history(text(get(Header.HISTORY)))),
         redrives=read_redrives(delivery.headers),
     )
 
 
-def read_history(header: str | None) -> tuple[PastFailure, ...]:
+def read_history(header: str | None) -> History:
     if not header:
         return ()
     try:
-        rows = json.loads(header)
         return tuple(
-            PastFailure(attempt=attempt, at=at, error_type=clean(kind, 200), error_message=clean(message, 200))
-            for attempt, time, kind, message in rows
-            if type(attempt) is int and (at := _datetime(time))
+            (attempt, at, clean(kind, 200), clean(message, 200))
+            for attempt, time, kind, message in json.loads(header)
+            if type(attempt) is int and (at := whole_number(time)) is not None and at <= _LAST_MILLISECOND
         )
     except (ValueError, TypeError, AttributeError, RecursionError):
         return ()
 
 
-def history_header(history: Sequence[PastFailure]) -> str:
-    rows = [(each.attempt, round(each.at.timestamp() * 1000), each.error_type, each.error_message) for each in history]
-    return _compact_json(rows)
+def history_header(history: History) -> str:
+    return _compact_json(history)
+
+
+def past_failures(history: History) -> tuple[PastFailure, ...]:
+    return tuple(
+        PastFailure(attempt=attempt, at=datetime.fromtimestamp(at / 1000, UTC), error_type=kind, error_message=message)
+        for attempt, at, kind, message in history
+    )
+
+
+def history_of(letter: DeadLetter) -> History:
+    return tuple(
+        (each.attempt, round(each.at.timestamp() * 1000), each.error_type, each.error_message)
+        for each in letter.history
+    )
 
 
 def read_redrives(headers: Mapping[str, Any]) -> int:

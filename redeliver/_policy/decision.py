@@ -70,7 +70,10 @@ def deciding_error(rules: Sequence[Rule], error: BaseException, now: float) -> B
 
 def first_rule(rules: Sequence[Rule], error: BaseException, counts: Callable[[type], bool] | None = None) -> int:
     """The index of the rule that applies, or the number of rules if none does."""
-    return next((index for index, rule in enumerate(rules) if matches(rule, error, counts)), len(rules))
+    for index, rule in enumerate(rules):
+        if matches(rule, error, counts):
+            return index
+    return len(rules)
 
 
 def is_rejection(kind: type) -> bool:
