@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from benchmarks.speed.case import OURS, Case, Goal
-from benchmarks.speed.trial import Trial
+from benchmarks.speed.trial import PREFETCH, Trial
 
 CALM = Trial("ours", count=40_000)
 STORM = Trial("ours", count=8_000, storm=True)
@@ -16,6 +16,16 @@ def task_queues(count: int, *, storm: bool) -> dict[str, Trial]:
         "Dramatiq, 8 threads": Trial("peer_dramatiq", variant="8", count=count, storm=storm),
         "Celery": Trial("peer_celery", count=count, storm=storm),
     }
+
+
+def peers_prefetch(broker: str, peers: Mapping[str, Trial]) -> Case:
+    """Whether another prefetch than their usual one would suit the peers better."""
+    trials = {
+        f"{name}, prefetch {prefetch}": replace(trial, prefetch=prefetch)
+        for name, trial in peers.items()
+        for prefetch in (50, PREFETCH, 1000)
+    }
+    return Case(broker, "peers' prefetch", trials, [], ("rate",))
 
 
 def stages(broker: str, trials: Mapping[str, Trial]) -> Case:

@@ -2,7 +2,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from benchmarks.speed.case import OURS, Case, Goal, faster
-from benchmarks.speed.cases._common import CALM, STORM, on_every_broker, stages, task_queues
+from benchmarks.speed.cases._common import CALM, STORM, on_every_broker, peers_prefetch, stages, task_queues
 from benchmarks.speed.trial import Trial
 
 
@@ -11,6 +11,7 @@ def cases() -> Iterator[Case]:
     trials = {OURS: CALM, "redeliver, quorum": replace(CALM, variant="quorum", count=20_000)}
     trials |= {"py-amqp loop": replace(CALM, contestant="plain_amqp"), **peers}
     yield Case("rabbitmq", "no-op", trials, [faster(5, *peers), faster(0.8, "py-amqp loop")])
+    yield peers_prefetch("rabbitmq", peers)
     peers = task_queues(600, storm=True)
     trials = {OURS: STORM, "redeliver, quorum": replace(STORM, variant="quorum", count=3_000)}
     trials |= {"py-amqp loop": replace(STORM, contestant="plain_amqp"), **peers}

@@ -26,7 +26,7 @@ def _task(trial: Trial, meter: Meter | None) -> Any:
         task_ignore_result=True,
         task_default_queue=trial.queue,
         broker_transport_options={"confirm_publish": True},
-        worker_prefetch_multiplier=PREFETCH,
+        worker_prefetch_multiplier=trial.prefetch or PREFETCH,
         worker_enable_remote_control=False,
     )
 

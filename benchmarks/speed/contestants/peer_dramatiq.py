@@ -5,15 +5,12 @@ It wraps the payload in JSON, and holds waiting retries in the worker. The varia
 
 from __future__ import annotations
 
-import os
 import threading
 from typing import Any
 
-from benchmarks.speed.trial import DELAY, FAILURES, PREFETCH, Meter, Trial
-
-os.environ["dramatiq_queue_prefetch"] = str(PREFETCH)  # noqa: SIM112  (It is read on import.)
-
 import dramatiq
+
+from benchmarks.speed.trial import DELAY, FAILURES, PREFETCH, Meter, Trial
 
 
 def _actor(trial: Trial, meter: Meter | None) -> Any:
@@ -51,5 +48,6 @@ def consume(trial: Trial, meter: Meter) -> None:
     if trial.url.startswith("memory"):
         _load(actor, trial)
     worker: Any = dramatiq.Worker(actor.broker, worker_threads=int(trial.variant))
+    worker.queue_prefetch = trial.prefetch or PREFETCH
     worker.start()
     threading.Event().wait()

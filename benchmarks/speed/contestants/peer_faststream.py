@@ -18,7 +18,9 @@ def consume(trial: Trial, meter: Meter) -> None:
         meter.tick()
 
     async def main() -> None:
-        broker = RabbitBroker(trial.url.rstrip("/"), logger=None, default_channel=Channel(prefetch_count=PREFETCH))
+        broker = RabbitBroker(
+            trial.url.rstrip("/"), logger=None, default_channel=Channel(prefetch_count=trial.prefetch or PREFETCH)
+        )
         broker.subscriber(RabbitQueue(trial.queue, durable=True), ack_policy=AckPolicy.NACK_ON_ERROR)(handle)
         await broker.start()
         await asyncio.Event().wait()
