@@ -12,7 +12,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from redeliver import DeadLetters, RedeliverError
@@ -124,13 +124,9 @@ class Pass:
         return result
 
     def _visit(self, frame: FrameType, event: str, argument: object) -> None:
-        code = frame.f_code
         if event not in ("call", "c_return") or frame.f_globals.get("__name__", "").split(".")[0] not in self._packages:
             return
-        # Python drops an exception from a finaliser, and no program can keep one from the start of an `__exit__`.
-        if code.co_name == "__del__" or (
-            event == "call" and (code.co_name == "__exit__" or code.co_flags & inspect.CO_GENERATOR)
-        ):
+        if _is_beyond_help(frame.f_code, event, argument):
             return
         where = self._call, f"{frame.f_globals['__name__']}:{frame.f_lineno} ({event})"
         self._visits[where] += 1
@@ -152,6 +148,17 @@ class Pass:
 
 def interrupt() -> None:
     raise Interrupt
+
+
+def _is_beyond_help(code: CodeType, event: str, function: object) -> bool:
+    """Whether no program can clean up after an exception here, so that it would say nothing about the adapter."""
+    if code.co_name == "__del__":  # Python drops it.
+        return True
+    if event == "call":
+        return code.co_name == "__exit__" or bool(code.co_flags & inspect.CO_GENERATOR)
+    # From 3.14 `with` makes a plain call of `__enter__`. A signal can land after it and before the block is guarded,
+    # and then any `with lock:` keeps its lock. Earlier versions neither report this point nor deliver a signal there.
+    return getattr(function, "__name__", "") == "__enter__"
 
 
 def _follows_an_interrupt(error: BaseException | None) -> bool:
