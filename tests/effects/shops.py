@@ -5,6 +5,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import re
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -72,7 +73,7 @@ class Shop:
     def load(self, sample):
         with self.observer.begin() as connection:
             script = (SAMPLES / f"{sample}-{connection.dialect.name}.sql").read_text("utf-8")
-            for statement in script.split(";\n")[:-1]:
+            for statement in re.split(r";\n(?! |END)", script)[:-1]:  # Not inside a function.
                 connection.exec_driver_sql(statement)
 
     def call(self, handler, given):

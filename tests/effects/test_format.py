@@ -7,8 +7,10 @@ from datetime import UTC, datetime
 
 import pytest
 
+from _redeliver_effects import functions
 from redeliver import ConfigurationError
 from tests.effects.support import charge, payment
+from tests.effects.test_inbox_identity import effect
 from tests.waiting import until
 
 RELEASE = "a4dfc40"
@@ -36,11 +38,20 @@ def test_the_tables_of_format_1_still_work(shop, broker):
     assert relay.health().set_aside == 1
 
 
-@pytest.mark.parametrize("migrated", [False, True], ids=["as they are", "migrated"])
-def test_a_releases_tables_work(shop, broker, migrated):
-    shop.restore(RELEASE)
+@pytest.mark.parametrize(
+    ("release", "tables"),
+    [
+        (RELEASE, "as they are"),
+        (RELEASE, "migrated"),
+        ("0.2.0", "as they are"),
+        pytest.param("0.2.0", "migrated", marks=pytest.mark.everywhere),
+    ],
+)
+def test_a_releases_tables_work(shop, broker, release, tables, monkeypatch):
+    monkeypatch.setattr(functions, "_listeners", {})  # As in a new process.
+    shop.restore(release)
     stored = [sorted(shop.sql(f"SELECT * FROM redeliver_{table}")) for table in ("inbox", "outbox")]
-    if migrated:
+    if tables == "migrated":
         shop.migrate()
         # The release may still run. It finds its columns and rows as they were, and no row of a named outbox.
         shop.publish("named", outbox="billing")
@@ -58,6 +69,20 @@ def test_a_releases_tables_work(shop, broker, migrated):
     assert [message.body for message in got if message.key == "k"] == [b"refused", b"behind it", b"new"]
     assert [(message.key, message.headers["h"]) for message in got if message.id == "full"] == [("é", "é")]
     assert (relay.health().set_aside, shop.sql("SELECT body FROM redeliver_outbox")) == (1, [(b"set aside",)])
+
+
+def test_a_releases_named_outbox_and_records_of_several_functions(shop, any_library, gate, monkeypatch):
+    monkeypatch.setattr(functions, "_listeners", {})
+    shop.restore("0.2.0")
+    shipped = payment("shipped")
+    for name in ("ship", "pack", "bill"):  # The release has run "pack", and then "ship".
+        shop.call(effect(shop, name), shipped)
+    assert shop.charges() == ["bill shipped", "seen", "seen by its key"]
+
+    shop.publish("third", key="k", outbox="audit")
+    with shop.relay(gate.broker, outbox="audit"):
+        until(lambda: shop.count("redeliver_named_outbox") == 0)
+    assert gate.bodies == ["first", "second", "third"]
 
 
 def test_a_named_outbox_is_refused_until_the_tables_are_migrated(shop, gate):

@@ -16,12 +16,18 @@ import redeliver
 from redeliver.adapter import register
 from tests.effects import shops
 from tests.effects.support import Gatekeeper, charge, payment
+from tests.effects.test_inbox_identity import effect
 from tests.waiting import until
 
 
 def fill(shop):
     shop.call(shop.once(charge, keep="36500d"), payment("seen", subscription="billing"))
     shop.call(shop.once(charge, keep="36500d", key=lambda message: ("é", 7)), payment("seen by its key"))
+    shipped = payment("shipped")
+    for name in ("pack", "ship"):
+        shop.call(effect(shop, name, keep="36500d"), shipped)
+    shop.sql("DELETE FROM shop_charge WHERE name IN ('pack shipped', 'ship shipped')")
+    shop.publish("first", "second", key="k", outbox="audit")
     shop.publish("sent", "set aside")
     shop.publish("refused", "behind it", key="k")
     register("gatekeeper", Gatekeeper)
