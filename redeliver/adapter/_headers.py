@@ -18,8 +18,8 @@ class Header:
     PROPERTIES: Final = "redeliver1_properties"
     # The message came with no id, so a worker made this one up.
     MADE_UP_ID: Final = "redeliver1_made_up_id"
-    # From `make_seal`: it ties these headers to their message. An adapter adds it, and takes it off again.
     SEAL: Final = "redeliver1_seal"
+    """From `make_seal`: it ties these headers to their message. An adapter adds it, and takes it off again."""
 
     # On a delayed message: when it is due, and the wait in milliseconds, which bounds a wrong due time.
     DUE: Final = "redeliver1_due"
@@ -43,12 +43,15 @@ class Header:
 
     # The redrive that last returned this message, so that it does not take the message a second time.
     REDRIVE: Final = "redeliver1_redrive"
-    # How often the message was redriven.
     REDRIVES: Final = "redeliver1_redrives"
-    # JSON: the first failure and the latest few, each as [attempt, time, type, message].
+    """How often the message was redriven."""
+
     HISTORY: Final = "redeliver1_history"
-    # On a delivery: the text that `Consumer.keep` last stored with it.
+    """JSON: the first failure and the latest few, each as [attempt, time, type, message]."""
+
     NOTE: Final = "redeliver1_note"
+    """On a delivery: the text that `Consumer.keep` last stored with it."""
+
     # When an operator changed the message.
     EDITED_AT: Final = "redeliver1_edited_at"
     # When the handler first deferred the message.

@@ -164,10 +164,10 @@ class Outgoing:
     properties: Mapping[str, Any] | None = None
     """Native fields to set. It has only names from `Capabilities.properties`."""
 
-    keep_original: bool = False
+    keep_original: bool = attrs.field(default=False, kw_only=True)
     """The original must stay, to be acked later."""
 
-    replaced: bool = False
+    replaced: bool = attrs.field(default=False, kw_only=True)
     """Set this if the step that stored the copy also removed its consumed original. The engine then does not ack that.
 
     A crash can't leave both, so do it where the broker can, unless `keep_original` is set.

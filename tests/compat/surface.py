@@ -15,6 +15,7 @@ import typer
 import redeliver
 from _redeliver_effects.relay import Relay, RelayHealth
 from redeliver._cli._app import app
+from redeliver._message.records import PastFailure
 from redeliver_console import Console
 from redeliver_console._query import Query
 from tests.compat import packages
@@ -22,8 +23,10 @@ from tests.compat import packages
 LIST = Path(__file__).with_name("surface.txt")
 NEEDS = " needs "
 # Programs are given these, and never construct them.
-UNEXPORTED = {"relay()": Relay, "relay().health()": RelayHealth}
+UNEXPORTED = {"relay()": Relay, "relay().health()": RelayHealth, "letter.history[0]": PastFailure}
 MADE_BY_US = {"redeliver.Broker", "redeliver.DeadLetters", "redeliver.Guard", "redeliver.Worker", *UNEXPORTED}
+# These tie our own packages together, and can't be marked with _ because each is named after a module.
+OUR_OWN_GROUPS = {"redeliver.hooks", "redeliver.lifespans", "redeliver.tests"}
 PROTOCOLS = {"__call__", "__iter__", "__enter__", "__exit__", "__aenter__", "__aexit__"}
 
 
@@ -115,7 +118,8 @@ def current():
         facts.update([name, *of_class(name, kind)])
     project = packages.PYPROJECT["project"]
     facts |= {f"extra {extra}" for extra in project["optional-dependencies"]}
-    entry_points = [(group, name) for group, names in project["entry-points"].items() for name in names]
+    groups = project["entry-points"]
+    entry_points = [(group, name) for group in groups.keys() - OUR_OWN_GROUPS for name in groups[group]]
     facts |= {f"entry point {group} {name}" for group, name in entry_points if not name.startswith("_")}
     for name, file in packages.modules().items():
         if packages.is_public(name) and "__all__" in file.read_text("utf-8"):
