@@ -3,11 +3,13 @@
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 
 import testbed
+from redeliver.adapter._registry import missing_client
 from tests.cli.support import environment
 
 ROOT = Path(__file__).parents[2]
@@ -56,3 +58,14 @@ def test_the_demo_runs_and_a_missing_extra_gives_its_cure(origin, tmp_path):
         result = call(command, "demo", "--broker", f"{scheme}://127.0.0.1:{testbed.free_port()}", cwd=tmp_path)
         (line,) = result.stderr.splitlines()
         assert (result.returncode, f"path/to/redeliver[{extra}]" in line) == (1, True), line
+
+
+def test_the_demos_script_installs_the_client_of_every_scheme(tmp_path):
+    scripts = tmp_path / "scripts"
+    scripts.mkdir()
+    shutil.copy(ROOT / "scripts/demo", scripts)
+    (scripts / "_venv.sh").write_text('ensure_installed() { printf %s "$1"; exit; }')
+    schemes = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]["redeliver.adapters"]
+    for scheme in schemes.keys() - {"memory", "sqlite"}:
+        extra = ok(scripts / "demo", f"--broker={scheme}://host", cwd=tmp_path)
+        assert f"redeliver[{extra}]" in str(missing_client(scheme, ImportError())), scheme
