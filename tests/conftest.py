@@ -1,5 +1,6 @@
 """Gives tests their real brokers. See docs/development.md."""
 
+import gc
 import os
 import signal
 import tempfile
@@ -20,7 +21,7 @@ settings.register_profile(
 settings.load_profile("redeliver")
 
 # A product's tests run one after another in one process. The longest start first, so that all end together.
-SLOWEST_FIRST = ("kafka", "pulsar", "activemq", "artemis", "rabbitmq", "sqs", "redis")
+SLOWEST_FIRST = ("kafka", "pulsar", "sqs", "activemq", "artemis", "rabbitmq", "postgres", "redis")
 
 # These count as marked `slow`: they build wheels, start many processes or handle very many messages.
 SLOW = (
@@ -135,6 +136,12 @@ def pytest_keep_each_broker_together(items):
 
     yield
     items.sort(key=place)
+
+
+def pytest_collection_finish():
+    """Else each full pass of the garbage collector walks every collected test, and stops all threads meanwhile."""
+    gc.collect()
+    gc.freeze()
 
 
 def _or_skip(name, action):
