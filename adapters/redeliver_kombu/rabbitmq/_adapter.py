@@ -109,7 +109,8 @@ class RabbitMQAdapter(Adapter):
         self._publishers = Publishers(self._links)
         self._turns: dict[str, Memory] = {}
         self._inspector = Inspector(self._admin, self._topology, self._settings)
-        self.counts_lag = 6.0 if self._settings.admin_api else 0.0  # The HTTP API's figures are renewed every 5 s.
+        # A queue reports its figures every 5 s, and the HTTP API collects those every 5 s.
+        self.counts_lag = 11.0 if self._settings.admin_api else 0.0
 
     def declare(self, route: Route) -> None:
         self._topology.declare(route)
