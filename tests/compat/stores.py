@@ -51,6 +51,8 @@ class Redis:
 
 
 class SQS:
+    OF_A_FIFO_MESSAGE = ("MessageGroupId", "MessageDeduplicationId")
+
     def __init__(self, url):
         parts = urlsplit(url)
         keys = {"aws_access_key_id": parts.username, "aws_secret_access_key": parts.password}
@@ -62,20 +64,36 @@ class SQS:
         queues = {}
         for url in self.client.list_queues(QueueNamePrefix=source)["QueueUrls"]:
             names = ["MessageRetentionPeriod", "VisibilityTimeout"]
+            names += ["FifoQueue"] if url.endswith(".fifo") else []
             attributes = self.client.get_queue_attributes(QueueUrl=url, AttributeNames=names)["Attributes"]
-            found = self.client.receive_message(QueueUrl=url, MaxNumberOfMessages=10, MessageAttributeNames=["All"])
+            found = self.client.receive_message(
+                QueueUrl=url, MaxNumberOfMessages=10, MessageAttributeNames=["All"], AttributeNames=["All"]
+            ).get("Messages", [])
             messages = [
                 {"MessageBody": each["Body"], "MessageAttributes": each.get("MessageAttributes", {})}
-                for each in found["Messages"]
+                | {name: value for name, value in each["Attributes"].items() if name in self.OF_A_FIFO_MESSAGE}
+                for each in found
             ]
-            queues[url.rpartition("/")[2]] = {"attributes": attributes, "messages": messages}
+            queues[url.rpartition("/")[2]] = {
+                "attributes": attributes,
+                "messages": messages,
+                "ids": [each["MessageId"] for each in found],
+                "tags": self.client.list_queue_tags(QueueUrl=url).get("Tags", {}),
+            }
         return queues
 
     def write(self, queues):
+        """A message gets a new id, and so does the tag that names it."""
+        urls, ids = {}, {}
         for name, held in queues.items():
-            url = self.client.create_queue(QueueName=name, Attributes=held["attributes"])["QueueUrl"]
-            for message in held["messages"]:
-                self.client.send_message(QueueUrl=url, **message)
+            urls[name] = self.client.create_queue(QueueName=name, Attributes=held["attributes"])["QueueUrl"]
+            sent = [self.client.send_message(QueueUrl=urls[name], **each)["MessageId"] for each in held["messages"]]
+            ids.update(zip(held.get("ids", ()), sent, strict=False))
+        for name, held in queues.items():
+            for tag, value in held.get("tags", {}).items():
+                for old, new in ids.items():
+                    tag = tag.replace(old, new)
+                self.client.tag_queue(QueueUrl=urls[name], Tags={tag: value})
 
 
 class RabbitMQ:
@@ -103,8 +121,9 @@ class RabbitMQ:
             "x-dead-letter-strategy": "at-least-once",
             "x-overflow": "reject-publish",
         }
+        dead = forever | {"x-overflow": "reject-publish", "x-redeliver1-role": "dead-letters"}
         queues = {}
-        for suffix, arguments in ((".redeliver1.delay.3072ms", waiting), ("", forever), (".dead", forever)):
+        for suffix, arguments in ((".redeliver1.delay.3072ms", waiting), ("", forever), (".dead", dead)):
             self.channel.queue_declare(source + suffix, passive=True)
             self._declare(source + suffix, arguments)
             messages = iter(lambda name=source + suffix: self.channel.basic_get(name, no_ack=True), None)
@@ -152,7 +171,9 @@ class Pulsar:
 class ActiveMQ(stomp.ConnectionListener):
     SET_BY_THE_BROKER = frozenset(
         {"ack", "content-length", "destination", "message-id", "redelivered", "subscription", "timestamp"}
+        | {"scheduledJobId"}  # It has the name of the broker's host.
     )
+    QUEUES = ("/queue/{}", "/queue/DLQ.{}")
 
     def __init__(self, url):
         parts = urlsplit(url)
@@ -160,14 +181,14 @@ class ActiveMQ(stomp.ConnectionListener):
         self.on_message = self.on_receipt = self.frames.put
         self.connection = stomp.Connection12([(parts.hostname, parts.port)], auto_decode=False)
         self.connection.set_listener("", self)
-        self.connection.connect(wait=True)
+        self.connection.connect(parts.username, parts.password, wait=True)
         self.close = self.connection.disconnect
 
     def read(self, source):
         time.sleep(WAIT)
         queues = {}
-        for name in (f"/queue/{source}", f"/queue/DLQ.{source}"):
-            self.connection.subscribe(name, name)
+        for name in (each.format(source) for each in self.QUEUES):
+            self.connection.subscribe(name, name, headers={"subscription-type": "ANYCAST"})
             queues[name] = []
             with contextlib.suppress(queue.Empty):
                 while frame := self.frames.get(timeout=WAIT):
@@ -180,6 +201,11 @@ class ActiveMQ(stomp.ConnectionListener):
             for each in messages:
                 self.connection.send(name, each["body"].encode("latin-1"), headers=each["headers"], receipt="stored")
                 self.frames.get(timeout=60)
+
+
+class Artemis(ActiveMQ):
+    SET_BY_THE_BROKER = ActiveMQ.SET_BY_THE_BROKER | {"__AMQ_CID", "_AMQ_SCHED_DELIVERY"}
+    QUEUES = ("{}", "DLQ.{}", "redeliver.retries.{}")
 
 
 class Kafka:
@@ -251,4 +277,4 @@ class Kafka:
             self.native.commit(stored["group"], confluent_kafka.TopicPartition(*commit))
 
 
-STORES = {"activemq": ActiveMQ, "kafka": Kafka, "pulsar": Pulsar, "rabbitmq": RabbitMQ, "redis": Redis, "sqs": SQS}
+STORES = {store.__name__.lower(): store for store in (ActiveMQ, Artemis, Kafka, Pulsar, RabbitMQ, Redis, SQS)}

@@ -5,6 +5,7 @@ import pytest
 
 import redeliver
 from redeliver import RedeliveryPolicy, Rule
+from tests.compat import scenario
 
 SAMPLES = Path(__file__).with_name("samples")
 
@@ -29,3 +30,16 @@ def test_the_other_values_that_a_release_pickled():
     assert (breaker, batch) == (redeliver.Breaker(), redeliver.Batch())
     assert (letter, event) == (redeliver.DeadLetter(message=message), redeliver.Event(kind="retry", source="q"))
     assert (health, listener(message)) == (redeliver.Health(alive=True), True)
+
+
+def comparable(value):
+    return (type(value), value.args, vars(value)) if isinstance(value, Exception) else value
+
+
+@pytest.mark.parametrize("release", ["0.2.0"])
+def test_the_named_values_that_a_release_pickled(release):
+    loaded, expected = load(SAMPLES / release / "named-values.pickle.hex"), scenario.values()
+    assert len(loaded) >= 9
+    for name, value in loaded.items():
+        assert comparable(value) == comparable(expected[name]), name
+    assert loaded["policy"].decide(FileNotFoundError(2, "gone"), attempt=1).action == "discard"

@@ -1,10 +1,11 @@
-"""Writes the stored samples with the release that is on PYTHONPATH. See "The two promises" in docs/development.md."""
+"""Writes the stored samples with the code that is about to be released. See "The two promises" in docs/development.md."""
 
 import argparse
 import contextlib
 import json
 import logging
 import os
+import pickle
 import shutil
 import socket
 import sqlite3
@@ -15,12 +16,18 @@ import time
 from pathlib import Path
 from unittest import mock
 
+HOST = "shop-1"
+socket.gethostname = lambda: HOST  # Before the release imports it.
+
+# ruff: noqa: E402
 import redeliver
 import testbed
 from redeliver.adapter import Route, find_adapter
 from testbed._postgres import Postgres
+from tests.activemq.conftest import Foreign
+from tests.activemq.servers import Admin
 from tests.compat import scenario
-from tests.compat.scenario import SOURCE
+from tests.compat.scenario import IN_ORDER, SOURCE
 from tests.compat.stores import STORES, WAIT
 from tests.kafka.support import Native
 from tests.waiting import until
@@ -67,11 +74,31 @@ def fill(url, source, **route):
         with failing_worker(broker, source, **route) as worker:
             scenario.publish(broker, source, "dead")
             until(lambda: worker.health().dead_lettered)
+            assert broker.dead_letters(source, **route).redrive() == 1
+            until(lambda: worker.health().dead_lettered == 2)
             (letter,) = broker.dead_letters(source, **route)
+            assert letter.host == HOST
             scenario.publish(broker, source, "waiting")
             until(lambda: worker.health().retried)
         scenario.publish(broker, source, "ready")
     return scenario.plain_letter(letter)
+
+
+def fill_in_order(url, source, **settings):
+    """Leave a message that has failed once, and has stayed in its place."""
+    with redeliver.connect(url) as broker, failing_worker(broker, source, ordered=True, **settings) as worker:
+        scenario.publish(broker, source, "waiting")
+        until(lambda: worker.health().retried)
+
+
+def fill_a_fifo_queue(url, source):
+    """Leave a message that has failed once in Lambda, so that a tag has its count."""
+    with contextlib.closing(STORES["sqs"](url)) as store:
+        queue = store.client.create_queue(QueueName=f"{source}.fifo", Attributes={"FifoQueue": "true"})["QueueUrl"]
+        store.client.send_message(QueueUrl=queue, MessageBody="waiting", MessageGroupId="g", MessageDeduplicationId="d")
+    policy = redeliver.RedeliveryPolicy(delays=[WAIT])
+    with scenario.lambda_on(url, f"{source}.fifo", lambda message: 1 / 0, policy=policy) as call:
+        assert call()["batchItemFailures"]
 
 
 def fill_kafkas_logs(url, source):
@@ -99,6 +126,13 @@ def fill_kafkas_logs(url, source):
     return scenario.plain_letter(letter)
 
 
+def fill_a_database(url):
+    with redeliver.connect(url) as broker:
+        broker.declare(SOURCE, subscription="audit")
+    fill_in_order(url, IN_ORDER)
+    return {"letter": fill(url, SOURCE, subscription="billing"), "noted": IN_ORDER}
+
+
 def write_headers(folder):
     letter = fill(FILE, SOURCE)
     stored = []
@@ -114,28 +148,38 @@ def write_headers(folder):
     save(folder / "headers.json", {"letter": letter, "stored": stored})
 
 
-def write_sqlite(folder):
+def write_saved_letters(folder):
+    save(folder / "saved-letters-mean.json", {"letter": fill(FILE, SOURCE)})
     with redeliver.connect(FILE) as broker:
-        broker.declare(SOURCE, subscription="audit")
+        broker.dead_letters(SOURCE).save("saved.json")
+    shutil.copyfile("saved.json", folder / "saved-letters.json")
+
+
+def as_after_a_reboot():
+    """Within one boot, due times follow a step of the clock."""
+    with contextlib.closing(sqlite3.connect("shop.db", isolation_level=None)) as database:
+        database.execute("UPDATE clock SET boot = 'an earlier boot'")
+        database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+
+def write_sqlite(folder):
     # Ten years ago, so that the retry is due whatever the reader's clock says.
     with mock.patch("time.time", lambda now=time.time: now() - 10 * 365 * 86400):
-        letter = fill(FILE, SOURCE, subscription="billing")
+        sample = fill_a_database(FILE)
+    as_after_a_reboot()
     subprocess.run([sys.executable, "-c", PUBLISH_IN_NEXT_CENTURY], check=True)
-    with contextlib.closing(sqlite3.connect("shop.db")) as database:
-        database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    as_after_a_reboot()
     shutil.copy("shop.db", folder)
-    save(folder / "sqlite.json", {"letter": letter})
+    save(folder / "sqlite.json", sample)
 
 
 def write_postgres(folder):
     with testbed.start("postgres") as server:
-        with redeliver.connect(server.url) as broker:
-            broker.declare(SOURCE, subscription="audit")
-        letter = fill(server.url, SOURCE, subscription="billing")
+        sample = fill_a_database(server.url)
         dump = [f"{Postgres().fetch()}/bin/pg_dump", "--schema=redeliver", "--inserts", "--no-owner", server.url]
         lines = subprocess.run(dump, check=True, capture_output=True, text=True).stdout.splitlines()
     sql = [line for line in lines if line and not line.startswith(("--", "\\"))]
-    save(folder / "postgres.json", {"letter": letter, "sql": sql})
+    save(folder / "postgres.json", sample | {"sql": sql})
 
 
 def write_journal(folder):
@@ -144,6 +188,23 @@ def write_journal(folder):
     for _ in range(3):  # Two crashes end up in a .suspect file, and the last is still in a .running file.
         assert subprocess.run([sys.executable, "-c", CRASH]).returncode == 9
     shutil.copytree("journal", folder / "journal")
+
+
+def write_state(folder):
+    """A note, and an open breaker."""
+    fill_in_order(FILE, IN_ORDER, state_dir="state")
+    with (
+        redeliver.connect(FILE) as broker,
+        failing_worker(broker, SOURCE, breaker=scenario.BREAKER, state_dir="state") as worker,
+    ):
+        for number in range(scenario.BREAKER.window):
+            scenario.publish(broker, SOURCE, str(number))
+        until(lambda: worker.health().paused)
+    shutil.copytree("state", folder / "state")
+
+
+def write_pickles(folder):
+    (folder / "named-values.pickle.hex").write_text(pickle.dumps(scenario.values()).hex() + "\n")
 
 
 def write_policies(folder):
@@ -156,25 +217,44 @@ def write_policies(folder):
     save(folder / "policies.json", read)
 
 
+@contextlib.contextmanager
+def artemis_without_management():
+    """So that retries go through a queue of their own."""
+    with testbed.start("artemis", users={"ann": "secret"}) as server:
+        Admin(lambda: Foreign(server.url)).ask("broker", "addSecuritySettings", "redeliver.replies", *["nobody"] * 7)
+        yield server.url
+
+
 def write_broker(folder, sample_name):
-    name, fill_it = ("kafka", fill_kafkas_logs) if sample_name == "kafka-logs" else (sample_name, fill)
+    name, _, kind = sample_name.partition("-")
+    fill_it = {"": fill, "logs": fill_kafkas_logs, "notes": fill_in_order, "fifo": fill_a_fifo_queue}[kind]
     source = f"sample-{os.urandom(4).hex()}"
     with contextlib.ExitStack() as stack:
-        url = os.environ.get(testbed.variable(name)) or stack.enter_context(testbed.start(name)).url
+        if name == "artemis":
+            url = stack.enter_context(artemis_without_management())
+        else:
+            url = os.environ.get(testbed.variable(name)) or stack.enter_context(testbed.start(name)).url
         store = stack.enter_context(contextlib.closing(STORES[name](url)))
         sample = {"letter": fill_it(url, source), "stored": store.read(source)}
     save(folder / f"{sample_name}.json", json.loads(json.dumps(sample).replace(source, SOURCE)))
 
 
 def main():
-    local = {"headers": write_headers, "sqlite": write_sqlite, "journal": write_journal, "policies": write_policies}
-    local["postgres"] = write_postgres
-    names = [*local, *STORES, "kafka-logs"]
+    local = {
+        "headers": write_headers,
+        "saved-letters": write_saved_letters,
+        "sqlite": write_sqlite,
+        "postgres": write_postgres,
+        "journal": write_journal,
+        "state": write_state,
+        "pickles": write_pickles,
+        "policies": write_policies,
+    }
+    names = [*local, *STORES, "kafka-logs", "kafka-notes", "redis-notes", "sqs-fifo"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=lambda text: Path(text).resolve())
     parser.add_argument("samples", nargs="*", help=f"of {', '.join(names)} (default: all)")
     arguments = parser.parse_args()
-    socket.gethostname = lambda: "shop-1"
     logging.disable(logging.ERROR)
     for name in arguments.samples or names:
         with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):

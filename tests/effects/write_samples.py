@@ -1,4 +1,4 @@
-"""Has a release make and fill the shop's database, and dumps it. docs/development.md says how to put a release first.
+"""Has a release make and fill the shop's database, and dumps it.
 
 `python -P -m tests.effects.write_samples FOLDER URL` empties the database at that URL. With the variables of
 `support.django_environment`, Django makes the tables. For PostgreSQL, `pg_dump` must be on `PATH`.
