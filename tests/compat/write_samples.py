@@ -1,4 +1,4 @@
-"""Writes the stored samples with the code that is about to be released. See "The two promises" in docs/development.md."""
+"""Writes the stored samples with the code of the coming release. See "The two promises" in docs/development.md."""
 
 import argparse
 import contextlib
