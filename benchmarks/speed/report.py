@@ -64,7 +64,7 @@ def tables(cases: Sequence[Case]) -> str:
 
 
 def plot(cases: Sequence[Case], path: Path) -> None:
-    races = [case for case in cases if "rate" in case.metrics]
+    races = [case for case in cases if "rate" in case.metrics and case.goals]
     if not races:
         return
     from matplotlib.figure import Figure
