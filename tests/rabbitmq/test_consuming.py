@@ -150,3 +150,17 @@ def test_acks_do_not_wait_for_as_long_as_older_messages_keep_ending(adapter, str
             consumer.ack([slow])
         monkeypatch.undo()
         until(lambda: stranger.depth(name) == 10, 10)
+
+
+def test_acks_wait_only_once_for_slow_messages(adapter, stranger, name, monkeypatch):
+    """Or one slow handler would leave the others a single window for each wait."""
+    with contextlib.closing(adapter.consume(filled(adapter, name, 300), 100)) as consumer:
+        (first, second, *rest), now = take(consumer, 100), [time.monotonic()]
+        monkeypatch.setattr("redeliver_kombu.rabbitmq._consumer.time", SimpleNamespace(monotonic=lambda: now[0]))
+        consumer.ack(rest[:20] + rest[21:])
+        now[0] += 1
+        consumer.ack([first])
+        until(lambda: consumer.keep_alive([second]) or len(consumer._link.inbox) == 98)
+        consumer.ack([second, *consumer.receive(98, 0)])
+        monkeypatch.undo()
+        until(lambda: stranger.depth(name) == 3, 10)

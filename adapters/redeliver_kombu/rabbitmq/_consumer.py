@@ -42,6 +42,7 @@ class RabbitMQConsumer(Consumer):
         self._unsent: dict[int, float] = {}
         """Acks that wait for an older message, so that one frame can cover them all, and since when."""
         self._send_by = math.inf
+        self._slow_below = 0  # A held message with a lower tag has outlasted one such wait, and gets no other.
         self._released: list[int] = []
         self._window = Window(link, source, prefetch, self._held)
         self._ordered = ordered
@@ -154,7 +155,9 @@ class RabbitMQConsumer(Consumer):
         self._send_by = next(iter(self._unsent.values()), now) + _LONGEST_ACK_WAIT
         if run:
             link.channel.basic_ack(run, multiple=True)
-        if not patient or len(self._unsent) < _MANY_ACKS or now >= self._send_by:
+        if now >= self._send_by:
+            self._slow_below = max(self._slow_below, *self._unsent)
+        if not patient or len(self._unsent) < _MANY_ACKS or oldest < self._slow_below:
             for tag in self._unsent:
                 link.channel.basic_ack(tag)
             self._unsent, self._send_by = {}, math.inf
