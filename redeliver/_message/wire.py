@@ -168,9 +168,10 @@ def read_history(header: str | None) -> History:
         return tuple(
             (attempt, at, clean(kind, 200), clean(message, 200))
             for attempt, time, kind, message in json.loads(header)
-            if type(attempt) is int and (at := whole_number(time)) is not None and at <= _LAST_MILLISECOND
+            if type(attempt) is int and type(kind) is str and type(message) is str
+            if (at := whole_number(time)) is not None and at <= _LAST_MILLISECOND
         )
-    except (ValueError, TypeError, AttributeError, RecursionError):
+    except (ValueError, TypeError, RecursionError):
         return ()
 
 

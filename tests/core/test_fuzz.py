@@ -77,6 +77,17 @@ def test_garbled_headers_neither_crash_nor_loop(headers):
         assert len(list(broker.dead_letters("elsewhere"))) <= 1
 
 
+def test_failures_whose_error_is_not_text_are_left_out_of_a_history():
+    large = dict.fromkeys(range(500))  # From Python 3.12, a slice of it is a KeyError.
+    rows = [[1, 1, large, "no"], [2, 2, "OSError", large], [3, 3, "OSError", "no"]]
+    clock = VirtualClock()
+    with redeliver.connect("memory://", clock=clock) as broker:
+        send_raw(broker, "q", {Header.HISTORY: json.dumps(rows)})
+        clock.run(broker.worker("q", Recorder(clock), policy=RedeliveryPolicy(max_attempts=1)))
+        (letter,) = broker.dead_letters("q")
+    assert [failure.error_type for failure in letter.history] == ["OSError", "ValueError"]
+
+
 @given(any_text, st.integers(0, 60))
 def test_cleaned_text_is_storable(text, limit):
     data = clean(text, limit).encode()
