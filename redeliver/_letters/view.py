@@ -321,6 +321,7 @@ class DeadLetters:
                 if done := [pair[0] for pair, error in zip(chosen, results, strict=True) if error is None]:
                     taken = self._remove(browser, done) if remove else len(done)
                     count += taken
+                    most -= len(done) - taken if self.truncated else 0  # Those that the broker kept were acted on too.
                     tally.removed += len(done) if remove else 0
                     log.info("%d dead letters of %s are %s so far", request.earlier + count, self._route.source, verb)
                     if taken and request.on_progress is not None:

@@ -45,7 +45,14 @@ def test_a_pass_that_reached_its_limit_is_complete(cli, faulty):
 def test_letters_that_the_broker_keeps_are_sent_once(cli, faulty):
     result = cli.run("dlq", "redrive", "orders", **faulty("keeps letters"))
     assert (result.returncode, "deleting is refused" in result.stderr) == (1, True)
+    assert "3 more may be sent and still be letters" in result.stderr
     assert [(row["ready"], row["dead"]) for row in cli.json("status")["sources"]] == [(3, 3)]
+
+
+def test_letters_that_the_broker_keeps_count_towards_the_limit(cli, faulty):
+    result = cli.run("dlq", "redrive", "orders", "--limit", "2", "--rate", "19", **faulty("keeps letters"))
+    assert (result.returncode, "deleting is refused" in result.stderr) == (1, True)
+    assert [(row["ready"], row["dead"]) for row in cli.json("status")["sources"]] == [(2, 3)]
 
 
 def test_a_purge_deletes_only_the_letters_that_it_counted(cli, faulty):

@@ -84,10 +84,13 @@ class Change:
                 if chosen:  # A second pass would also take those that have failed again, or that the broker has kept.
                     break
         gone = 0 if selection.view.truncated else max(chosen, self.total or 0) - self._done
+        kept = chosen - self._done if selection.view.truncated and self.may_repeat else 0
         selection.view.truncated = selection.view.truncated or missed
         self.report()
         if gone > 0:
             warn(f"another redrive or purge took {gone:,} first; those may have been handled", "note", "dim")
+        if kept > 0:
+            warn(f"{kept:,} more may be sent and still be letters; another redrive would deliver those twice")
         self.check()
 
     @contextlib.contextmanager
