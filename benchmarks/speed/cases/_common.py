@@ -11,9 +11,10 @@ STORM = Trial("ours", count=8_000, storm=True)
 
 
 def task_queues(count: int, *, storm: bool) -> dict[str, Trial]:
+    dramatiq = Trial("peer_dramatiq", count=count, storm=storm, prefetch=1000)  # Its best in `peers_prefetch`.
     return {
-        "Dramatiq, 1 thread": Trial("peer_dramatiq", variant="1", count=count, storm=storm),
-        "Dramatiq, 8 threads": Trial("peer_dramatiq", variant="8", count=count, storm=storm),
+        "Dramatiq, 1 thread": replace(dramatiq, variant="1"),
+        "Dramatiq, 8 threads": replace(dramatiq, variant="8"),
         "Celery": Trial("peer_celery", count=count, storm=storm),
     }
 
