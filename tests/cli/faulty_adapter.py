@@ -43,7 +43,7 @@ class FaultyAdapter(SQLiteAdapter):
         return super().send(destination, messages)
 
     def send_retries(self, route, copies):
-        if self.fault == "keeps letters":  # SQLite would move them.
+        if self.fault in ("keeps letters", "keeps letters, then disconnects"):  # SQLite would move them.
             copies = [attrs.evolve(copy, original=None) for copy in copies]
         return super().send_retries(route, copies)
 
@@ -62,7 +62,7 @@ class FaultyAdapter(SQLiteAdapter):
             reads.append(limit)
             if len(reads) == 1:
                 return read(2)
-            if self.fault == "disconnects":
+            if self.fault.endswith("disconnects"):
                 raise redeliver.BrokerUnavailable("the connection was lost")
             browser.truncated = "the queue is over its memory limit"
             return []
@@ -95,6 +95,8 @@ class FaultyAdapter(SQLiteAdapter):
             ]
         if self.fault == "keeps letters":
             browser.remove = remove_nothing
+        if self.fault == "keeps letters, then disconnects":
+            browser.read, browser.remove = read_once, remove_nothing
         if self.fault == "has a rival":
             browser.read = read_beside_a_rival
         number = next(self.passes)

@@ -55,6 +55,14 @@ def test_letters_that_the_broker_keeps_count_towards_the_limit(cli, faulty):
     assert [(row["ready"], row["dead"]) for row in cli.json("status")["sources"]] == [(2, 3)]
 
 
+@pytest.mark.parametrize(("fault", "sent"), [("keeps letters", 3), ("keeps letters, then disconnects", 2)])
+def test_all_letters_that_the_broker_keeps_may_repeat(cli, faulty, fault, sent):
+    """At this rate a batch is one letter."""
+    result = cli.run("dlq", "redrive", "orders", "--rate", "19", "--json", **faulty(fault))
+    assert [(row["ready"], row["dead"]) for row in cli.json("status")["sources"]] == [(sent, 3)]
+    assert (result.returncode, json.loads(result.stdout).get("may_repeat")) == (1, sent)
+
+
 def test_a_purge_deletes_only_the_letters_that_it_counted(cli, faulty):
     purge = cli.start("dlq", "purge", "orders", stdin=subprocess.PIPE, **faulty("truncates until asked"))
     purge.wait_for("Delete 2 dead letters")

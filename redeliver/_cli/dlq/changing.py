@@ -63,30 +63,30 @@ class Change:
     """How many of a careful redrive may still come back."""
 
     is_watching: bool = attrs.field(default=False, init=False)
+    _chosen: int = attrs.field(default=0, init=False)
     _done: int = attrs.field(default=0, init=False)
     _logged_at: float = attrs.field(factory=time.monotonic, init=False)
     _bar: Callable[[int], None] = attrs.field(init=False)
 
     def make(self, act: Callable[..., int], foreign: bool, *, missed: str | None = None) -> None:
         """`missed` is why the count that came before was incomplete."""
-        selection, chosen = self.selection, 0
+        selection = self.selection
 
         def where(letter: DeadLetter) -> bool:
-            nonlocal chosen
-            chosen += (is_wanted := wanted(letter))
+            self._chosen += (is_wanted := wanted(letter))
             return is_wanted
 
         with self.running():
             for _ in selection.tries() if selection.limit != 0 else ():
                 # The chooser keeps foreign letters out in the view's place, so that it can count them.
-                wanted, chosen = selection.chooser(foreign=foreign), 0
+                wanted, self._chosen = selection.chooser(foreign=foreign), 0
                 act(where=where, include_foreign=True, limit=selection.limit, on_progress=self.advance)
-                if chosen:  # A second pass would also take those that have failed again, or that the broker has kept.
+                if self._chosen:  # A second pass would also take those that failed again, or that the broker has kept.
                     break
-        gone = 0 if selection.view.truncated else max(chosen, self.total or 0) - self._done
-        kept = chosen - self._done if selection.view.truncated and self.may_repeat else 0
+        gone = 0 if selection.view.truncated else max(self._chosen, self.total or 0) - self._done
+        kept = self._chosen - self._done if selection.view.truncated and self.may_repeat else 0
         selection.view.truncated = selection.view.truncated or missed
-        self.report()
+        self.report("", **({"may_repeat": kept} if kept > 0 else {}))
         if gone > 0:
             warn(f"another redrive or purge took {gone:,} first; those may have been handled", "note", "dim")
         if kept > 0:
@@ -99,6 +99,8 @@ class Change:
             with progress(self.doing, self.total) as self._bar:
                 yield
         except (Exception, KeyboardInterrupt) as error:
+            if self.may_repeat:  # The broker may have kept letters of earlier batches too.
+                self.may_repeat = max(self.may_repeat, self._chosen - self._done)
             if self.selection.as_json:
                 repeats = {"may_repeat": self.may_repeat} if self.may_repeat else {}
                 print_json(self._record() | repeats | {"error": explain_safely(error)})
