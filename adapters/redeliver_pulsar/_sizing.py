@@ -6,7 +6,7 @@ is unacked, with no count raised. So it waits for a moment when that does no har
 - The worker holds nothing from the feed, or others would handle that too.
 - No batch is half done. Some brokers would send the whole of it again.
 - The broker's figures show that it is not between two chunks of a message. Otherwise the subscription would stall
-  until all its consumers have left.
+  until all its consumers have left. A queue does not grow, either, while the broker may be about to send a chunk.
 """
 
 from __future__ import annotations
@@ -60,6 +60,7 @@ class SizedFeed(Feed):
 
         self._last_entry, self._last_index = (-1, -1), -1
         self._miscount, self._not_before, self._look_again = 0, 0.0, _LOOK_AGAIN
+        self._permits = 0  # At the latest look.
         self._has_surplus = False
         self._pause_ends, self._next_pause = 0.0, {True: 0.0, False: 0.0}
         super()._subscribe()
@@ -157,16 +158,21 @@ class SizedFeed(Feed):
         figures = _binding.consumer_figures(self.consumer)
         if not isinstance(figures, _binding.ConsumerFigures) or figures.blocked:  # Then it counts no permits.
             return None
+        self._permits = figures.permits  # With any, another entry may be sent before the close gets there.
         if self._plan.chunked.is_set() and (figures.permits > 0 or self._step > 1 or self._miscount):
-            return None  # With permits, another may be sent before the close gets there.
+            return None
+        if self._wanted > self._size and figures.permits > 0 and figures.backlog > figures.unacked:
+            return None
         queued = 0 if is_dry else self._size + self._skipped - (self._step - 1) - figures.permits
         return figures.unacked - len(self.unread) - queued
 
     def _changes(self) -> bool:
         """A stand-in stays, because a broker whose last consumer has left reads all delayed messages anew."""
+        permits = self._permits
         stand_in = self._connection.subscribe(self.topic, self._subscription, self._configure(0))
         try:
-            if self._excess() != self._miscount:  # At the first look, a chunk's permit may have been on its way.
+            # At either look, the permit for a chunk that was just sent may be on its way.
+            if self._excess() != self._miscount or self._permits != permits:
                 return False
             self._lapsed = True
             self._connection.drop(self.consumer)

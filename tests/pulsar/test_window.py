@@ -1,6 +1,7 @@
 """The default window. A receiver queue changes its size by a new consumer, and that must cost no message anything."""
 
 import contextlib
+import itertools
 import random
 import threading
 from collections import Counter
@@ -175,6 +176,38 @@ def test_growing_beside_another_consumer_strands_no_chunks(broker, topic, reader
     reader.consumer.resize(1000)
     reader.handle(len(sent))
     assert reader.handled == sent
+
+
+def test_a_consumer_does_not_grow_while_the_broker_is_about_to_send(broker, admin, namespace):
+    """That may be a first chunk. A rate limit makes the moment last."""
+    rate = {"dispatchThrottlingRateInMsg": 1, "dispatchThrottlingRateInByte": -1, "ratePeriodInSecond": 3600}
+    admin.call("POST", f"namespaces/{namespace}/subscriptionDispatchRate", rate)
+    broker.declare(source := f"{namespace}/orders")
+    broker.publish_many(source, numbered(10))
+    with contextlib.closing((reader := Reader(broker, source)).consumer) as consumer:
+        consumer.release(reader.take(1))
+        until(lambda: _binding.consumer_figures(reader.feed.consumer).permits == 1)
+        consumer.resize(1000)
+        reader.handle(1)
+        assert reader.feed._size == 1
+
+
+def test_a_consumer_does_not_shrink_if_the_broker_sent_more_between_two_looks(broker, topic, reader, monkeypatch):
+    """Until its permit arrives, a first chunk looks like a whole message."""
+    broker.publish_many(topic, numbered(10))
+    reader.resize(5, 32)
+    sent = itertools.count()
+
+    def one_more_each_time(consumer, real=_binding.consumer_figures):
+        figures, more = real(consumer), next(sent)
+        return figures._replace(permits=figures.permits - more, unacked=figures.unacked + more)
+
+    broker.publish_many(topic, numbered(18, 10))
+    reader.handle(1)
+    monkeypatch.setattr(_binding, "consumer_figures", one_more_each_time)
+    reader.consumer.resize(1)
+    reader.handle(1)
+    assert (reader.feed._size, next(sent) > 1) == (32, True)
 
 
 @pytest.mark.parametrize("window", [1, 1000])
