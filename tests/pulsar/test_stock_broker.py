@@ -21,6 +21,7 @@ pytestmark = pytest.mark.broker("pulsar")
 def limit_size(admin, topic, size):
     admin.topic("POST", topic, "maxMessageSize", size)
     until(lambda: admin.topic("GET", topic, "maxMessageSize") == size)
+    admin.topic("PUT", topic, "unload")  # A loaded topic learns of the limit later than the admin API.
 
 
 @pytest.mark.everywhere
