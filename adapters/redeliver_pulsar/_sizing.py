@@ -31,6 +31,7 @@ MODEST = 32
 
 _PATIENCE, _REST = 2.5, 20.0  # How long a feed pauses for its handlers, and then does not try again.
 _LOOKS, _LOOK_AGAIN = 8, 1.0  # The broker's figures lag, because the client keeps acks for up to 0.1 s.
+_LULL, _BURST = 0.05, 32  # A feed keeps up until it has read that many messages without so long a wait.
 _UNSENT_ACKS = 4  # A killed worker loses these, and a queue that grows must not add to them.
 _SPAN = ";"  # The id of a message in chunks is printed as the first and the last, with this between.
 
@@ -60,7 +61,8 @@ class SizedFeed(Feed):
 
         self._last_entry, self._last_index = (-1, -1), -1
         self._miscount, self._not_before, self._look_again = 0, 0.0, _LOOK_AGAIN
-        self._permits = 0  # At the latest look.
+        self._permits, self._may_get_more = 0, False  # At the latest look.
+        self._keeps_up_until, self._awaits_burst = 0, False
         self._has_surplus = False
         self._pause_ends, self._next_pause = 0.0, {True: 0.0, False: 0.0}
         super()._subscribe()
@@ -97,6 +99,11 @@ class SizedFeed(Feed):
             self._skipped += index - (self._last_index + 1 if entry == self._last_entry else 0)
             self._last_entry, self._last_index = entry, index
 
+    def end_wait(self) -> None:
+        if self._wait is not None and self._wait.ended - self._wait.began >= _LULL:
+            self._keeps_up_until = self._read + _BURST
+        super().end_wait()
+
     def next(self) -> Any:
         """With the feed open. None while it waits or pauses; `pulsar.Timeout` if it has run dry."""
         while self.unread or not self.waiting:
@@ -117,9 +124,15 @@ class SizedFeed(Feed):
             self._try_to_change()
 
     def _may_change(self) -> bool:
-        if time.monotonic() < self._not_before or (self.unread and self.unread[0].message_id().batch_index() > 0):
+        is_due = time.monotonic() >= self._not_before or (self._awaits_burst and not self._can_wait)
+        if not is_due or (self.unread and self.unread[0].message_id().batch_index() > 0):
             return False
         return self._step == 1 or not self._plan.chunked.is_set()  # Past chunks spoil the count in a deeper queue.
+
+    @property
+    def _can_wait(self) -> bool:
+        """Whether it wants to grow, but keeps up as it is."""
+        return self._wanted > self._size and self._read < self._keeps_up_until
 
     @property
     def _step(self) -> int:
@@ -133,9 +146,13 @@ class SizedFeed(Feed):
         return now < self._pause_ends
 
     def _try_to_change(self) -> None:
-        for _ in range(_LOOKS):
+        for look in range(_LOOKS):
             if (excess := self._excess()) == self._miscount and self._changes():
                 return
+            # The backlog may be delayed, or with other workers. Then only a burst would use up the permits.
+            self._awaits_burst = look > 0 and self._may_get_more and self._can_wait
+            if self._awaits_burst:
+                break
             time.sleep(0.02)
         self._not_before, self._look_again = time.monotonic() + self._look_again, min(2 * self._look_again, 60)
         # After a batch that came half acked, the broker's count is off for good. Quick handlers would have met a large
@@ -159,9 +176,10 @@ class SizedFeed(Feed):
         if not isinstance(figures, _binding.ConsumerFigures) or figures.blocked:  # Then it counts no permits.
             return None
         self._permits = figures.permits  # With any, another entry may be sent before the close gets there.
+        self._may_get_more = figures.permits > 0 and figures.backlog > figures.unacked
         if self._plan.chunked.is_set() and (figures.permits > 0 or self._step > 1 or self._miscount):
             return None
-        if self._wanted > self._size and figures.permits > 0 and figures.backlog > figures.unacked:
+        if self._wanted > self._size and self._may_get_more:
             return None
         queued = 0 if is_dry else self._size + self._skipped - (self._step - 1) - figures.permits
         return figures.unacked - len(self.unread) - queued

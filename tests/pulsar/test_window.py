@@ -293,3 +293,30 @@ def test_a_worker_whose_handler_turns_slow_shares_what_it_has_taken(broker, admi
             until(lambda: admin.subscription(topic)["msgBacklog"] == 0)
     assert Counter(message.body for _, message in seen) == Counter(sent)
     assert {message.attempt for _, message in seen} == {1}
+
+
+@pytest.fixture
+def trickle(broker, topic, reader, monkeypatch):
+    """The broker's backlog counts a delayed message. Returns the looks that one try to grow has taken."""
+    monkeypatch.setattr(reader.feed, "_look_again", 3600)
+    looks = []
+    monkeypatch.setattr(
+        _binding, "consumer_figures", lambda each, real=_binding.consumer_figures: looks.append(each) or real(each)
+    )
+    broker.publish(topic, b"later", delay=3600)
+    until(lambda: not reader.consumer.receive(1, 0.1) and reader.feed.is_dry(0.2))
+    broker.publish(topic, b"now")
+    reader.consumer.resize(1000)
+    reader.handle(1)
+    return looks
+
+
+def test_a_consumer_that_keeps_up_does_not_pause_long_to_grow(trickle):
+    """Every partition would, in turn."""
+    assert len(trickle) <= 2
+
+
+def test_a_consumer_that_could_not_grow_in_a_trickle_grows_in_a_burst(broker, topic, reader, trickle):
+    broker.publish_many(topic, numbered(500))
+    reader.handle(500)
+    assert reader.feed._size == _sizing.DEEPEST
