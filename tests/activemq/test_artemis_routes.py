@@ -12,6 +12,7 @@ from redeliver import PublishError, RedeliveryPolicy
 from redeliver.adapter import Outgoing, Route
 from redeliver_activemq import ActiveMQAdapter
 from redeliver_activemq._names import STAGING, parse
+from tests.waiting import until
 
 pytestmark = pytest.mark.broker("artemis")
 
@@ -98,7 +99,7 @@ def test_a_publish_that_would_reach_no_queue_is_refused(admin, broker, name):
         assert (raised.value.at_fault, raised.value.confirmed) == ("destination", ())
     admin.ask("broker", "destroyQueue", name)
     broker.publish(name, b"order")
-    assert admin.added(name) == 1
+    assert until(lambda: admin.added(name)) == 1
 
 
 @pytest.mark.parametrize("user", ["plain"])
@@ -112,6 +113,7 @@ def test_finding_that_out_sends_nothing_and_refuses_no_address_that_leads_somewh
         admin.queue(name, f"{name}-address")
         admin.divert(name, f"{name}-other", exclusive=True)
     broker.publish(name, b"order", headers={"kind": "order"})
+    until(lambda: admin.added(target.format(name)))  # The count may follow the receipt.
     assert (admin.added(target.format(name)), [said for said in caplog.messages if name in said]) == (1, [])
 
 
