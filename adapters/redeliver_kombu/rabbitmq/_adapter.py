@@ -32,6 +32,7 @@ from redeliver_kombu.rabbitmq._publisher import Address, Parcel, Publishers, Unr
 from redeliver_kombu.rabbitmq._settings import RabbitMQOptions, read_settings
 from redeliver_kombu.rabbitmq._topology import Topology
 from redeliver_kombu.rabbitmq._turns import Memory
+from redeliver_kombu.rabbitmq._window import may_replace_consumer
 
 _HEADERS_SIZE = 120 * 2**10  # All properties share one frame of 128 KiB.
 _SAFE_DELIVERY_LIMIT = 10
@@ -123,7 +124,7 @@ class RabbitMQAdapter(Adapter):
         # An ordered message gets no fresh copy, so its count only ever rises.
         may_leave = limit >= _names.NO_DELIVERY_LIMIT if route.ordered else is_safe
         # Only closing could change the window of a single active consumer. An ordered one's is deep from the start.
-        may_replace = self._links.allows_two_consumers and not (route.ordered or source.has_single_active_consumer)
+        may_replace = may_replace_consumer(self._links, source, ordered=route.ordered)
         return attrs.evolve(
             self.capabilities,
             counts_deliveries=source.is_quorum,

@@ -145,9 +145,7 @@ def _dead_letters(queue: Queue, version: Version) -> Iterator[Finding]:
     if "delivery-limit" in queue.policy and queue.delivery_limit(version) is not None:
         detail = f"{queue.name} has a delivery-limit, so looking at letters without admin_url can drop them"
         yield Finding(check, "warning", detail, _remove("delivery-limit", queue))
-    elif (limit := queue.delivery_limit(version)) is not None and (
-        queue.policy_is_seen or "x-delivery-limit" in queue.arguments
-    ):
+    elif (limit := queue.delivery_limit(version)) is not None and not queue.delivery_limit_is_a_guess:
         detail = f"{queue.name} has a delivery-limit of {limit}, so it drops letters after so many interrupted looks"
         yield Finding(check, "warning", detail, f"declare it with x-delivery-limit={NO_DELIVERY_LIMIT}")
 

@@ -17,7 +17,7 @@ from redeliver_kombu.rabbitmq._link import MOST_BYTES, Link
 from redeliver_kombu.rabbitmq._links import Links
 from redeliver_kombu.rabbitmq._messages import read_delivery
 from redeliver_kombu.rabbitmq._topology import Source
-from redeliver_kombu.rabbitmq._window import Window
+from redeliver_kombu.rabbitmq._window import Window, may_replace_consumer
 
 log = logging.getLogger("redeliver.rabbitmq")
 
@@ -46,8 +46,7 @@ class RabbitMQConsumer(Consumer):
         self._released: list[int] = []
         self._window = Window(link, source, prefetch, self._held)
         self._ordered = ordered
-        # Another consumer would get nothing from a queue that has a single active one, and would break the order.
-        self._may_replace = not ordered and not source.has_single_active_consumer and links.allows_two_consumers
+        self._may_replace = may_replace_consumer(links, source, ordered=ordered)
         self._woken = False
         self._acked_at = -math.inf
         with link:

@@ -42,6 +42,11 @@ class Queue:
         # A quorum queue does not know reject-publish-dlx, and falls back to its default.
         return overflow != "reject-publish" and (self.is_quorum or overflow != "reject-publish-dlx")
 
+    @property
+    def delivery_limit_is_a_guess(self) -> bool:
+        """With no argument, only the policy could say."""
+        return self.is_quorum and not (self.policy_is_seen or "x-delivery-limit" in self.arguments)
+
     def dead_letter(self, field: str) -> str | None:
         """The dead-letter `exchange`, `routing-key` or `strategy`. An argument wins over a policy."""
         value: str | None = self.arguments.get(f"x-dead-letter-{field}", self.policy.get(f"dead-letter-{field}"))

@@ -168,9 +168,8 @@ class Inspector:
             except RedeliverError as error:
                 log.debug("the policy of %s can't be seen: %s", source.queue, error)
         limit = queue.delivery_limit(self._admin.version)
-        is_a_guess = queue.is_quorum and not (queue.policy_is_seen or "x-delivery-limit" in queue.arguments)
         lasts = source.outlasts_its_consumers and queue.limit("expires") is None
-        return math.inf if limit is None else limit, is_a_guess, lasts
+        return math.inf if limit is None else limit, queue.delivery_limit_is_a_guess, lasts
 
     def hides_messages(self, name: str, ready: int) -> bool:
         """Whether the statistics show held messages that have not come back since, given how many are ready now."""

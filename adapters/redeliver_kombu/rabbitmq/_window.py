@@ -17,6 +17,7 @@ from typing import cast
 
 from redeliver_kombu.rabbitmq import _client
 from redeliver_kombu.rabbitmq._link import BREATH, LONGEST_PAUSE, MOST_BYTES, Content, Link
+from redeliver_kombu.rabbitmq._links import Links
 from redeliver_kombu.rabbitmq._messages import read_envelope
 from redeliver_kombu.rabbitmq._topology import Source
 
@@ -165,6 +166,11 @@ class Window:
         self._cancel(old)
         link.flush()
         self._outside, self._last_outside = len(self._held), next(reversed(self._held), 0)
+
+
+def may_replace_consumer(links: Links, source: Source, *, ordered: bool) -> bool:
+    """Another consumer would get nothing from a queue that has a single active one, and would break the order."""
+    return links.allows_two_consumers and not (ordered or source.has_single_active_consumer)
 
 
 def _move_to_disk(inbox: deque[Content]) -> None:
