@@ -25,7 +25,7 @@ from redeliver_kombu.rabbitmq import _messages, _names, _records
 from redeliver_kombu.rabbitmq._admin import LOOK_UP_CURE, Admin
 from redeliver_kombu.rabbitmq._browser import NoLetters, RabbitMQBrowser
 from redeliver_kombu.rabbitmq._consumer import RabbitMQConsumer
-from redeliver_kombu.rabbitmq._inspector import Inspector
+from redeliver_kombu.rabbitmq._inspector import Inspector, Limits
 from redeliver_kombu.rabbitmq._links import Links
 from redeliver_kombu.rabbitmq._names import DelayQueue, Target
 from redeliver_kombu.rabbitmq._publisher import Address, Parcel, Publishers, Unroutable
@@ -109,6 +109,7 @@ class RabbitMQAdapter(Adapter):
         self._topology = Topology(self._admin, self._settings)
         self._publishers = Publishers(self._links)
         self._turns: dict[str, Memory] = {}
+        self._limits: dict[str, Limits] = {}
         self._inspector = Inspector(self._admin, self._topology, self._settings)
         # A queue reports its figures every 5 s, and the HTTP API collects those every 5 s.
         self.counts_lag = 11.0 if self._settings.admin_api else 0.0
@@ -119,19 +120,19 @@ class RabbitMQAdapter(Adapter):
     def capabilities_for(self, route: Route) -> Capabilities:
         source = self._topology.source(route)
         # A stop counts against every message in the window, and so does a message's return from it.
-        limit, is_a_guess, lasts = (0, True, False) if route.guarded else self._inspector.limits(source)
-        is_safe = limit >= _SAFE_DELIVERY_LIMIT
+        limits = self._limits[source.queue] = Limits() if route.guarded else self._inspector.limits(source)
+        is_safe = limits.returns >= _SAFE_DELIVERY_LIMIT
         # An ordered message gets no fresh copy, so its count only ever rises.
-        may_leave = limit >= _names.NO_DELIVERY_LIMIT if route.ordered else is_safe
+        may_leave = limits.returns >= _names.NO_DELIVERY_LIMIT if route.ordered else is_safe
         # Only closing could change the window of a single active consumer. An ordered one's is deep from the start.
         may_replace = may_replace_consumer(self._links, source, ordered=route.ordered)
         return attrs.evolve(
             self.capabilities,
             counts_deliveries=source.is_quorum,
-            resizes=is_safe and (route.ordered or (may_replace and not is_a_guess)),
+            resizes=is_safe and (route.ordered or (may_replace and not limits.returns_are_a_guess)),
             hands_back=is_safe and may_replace,
             stays_while_paused=not may_leave,
-            needs_consumer=not lasts,
+            needs_consumer=not limits.outlasts_its_consumers,
         )
 
     def dead_letter_name(self, source: str, subscription: str | None) -> str:
@@ -157,7 +158,8 @@ class RabbitMQAdapter(Adapter):
     def consume(self, route: Route, prefetch: int) -> Consumer:
         source = self._topology.source(route)
         memory = self._turns.setdefault(source.queue, Memory())
-        return RabbitMQConsumer(self._links, self._admin, source, prefetch, route.ordered, memory)
+        seen = self._limits.get(source.queue, Limits()).policy_is_seen
+        return RabbitMQConsumer(self._links, self._admin, source, prefetch, route.ordered, memory, policy_is_seen=seen)
 
     def read_record(self, route: Route, record: object) -> Delivery:
         return _records.read_record(record)

@@ -70,10 +70,10 @@ def send_empty(channel: Any, queue: str) -> None:
     channel.send_method(amqp.spec.Basic.Publish, "Bssbb", (0, "", queue, False, False), amqp.Message(b""))
 
 
-def consume(channel: Any, queue: str, tag: str, prefetch: int) -> None:
+def consume(channel: Any, queue: str, tag: str, prefetch: int, arguments: dict[str, Any] | None = None) -> None:
     """With no wait for the answers, which would read all the messages before them into memory."""
     channel.send_method(amqp.spec.Basic.Qos, "lBb", (0, prefetch, False))
-    channel.send_method(amqp.spec.Basic.Consume, "BssbbbbF", (0, queue, tag, False, False, False, False, None))
+    channel.send_method(amqp.spec.Basic.Consume, "BssbbbbF", (0, queue, tag, False, False, False, False, arguments))
 
 
 def cancel(channel: Any, tag: str) -> None:

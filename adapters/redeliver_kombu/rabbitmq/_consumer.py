@@ -17,6 +17,7 @@ from redeliver_kombu.rabbitmq._link import MOST_BYTES, Link
 from redeliver_kombu.rabbitmq._links import Links
 from redeliver_kombu.rabbitmq._messages import read_delivery
 from redeliver_kombu.rabbitmq._topology import Source
+from redeliver_kombu.rabbitmq._trial import Trial
 from redeliver_kombu.rabbitmq._window import Window, may_replace_consumer
 
 log = logging.getLogger("redeliver.rabbitmq")
@@ -28,7 +29,15 @@ _LONGEST_ACK_WAIT = 0.1  # A busy broker confirms a retry within this. A kill re
 
 class RabbitMQConsumer(Consumer):
     def __init__(
-        self, links: Links, admin: Admin, source: Source, prefetch: int, ordered: bool, memory: _turns.Memory
+        self,
+        links: Links,
+        admin: Admin,
+        source: Source,
+        prefetch: int,
+        ordered: bool,
+        memory: _turns.Memory,
+        *,
+        policy_is_seen: bool,
     ) -> None:
         link = links.open(f"consumer of {source.queue}")
         self.keep_alive_interval = min(2 * link.tick, 5.0)
@@ -44,7 +53,10 @@ class RabbitMQConsumer(Consumer):
         self._send_by = math.inf
         self._slow_below = 0  # A held message with a lower tag has outlasted one such wait, and gets no other.
         self._released: list[int] = []
-        self._window = Window(link, source, prefetch, self._held)
+        self._kept: list[Delivery] = []
+        """Released, but the queue might drop them. They stay in `_held`, and are received again."""
+        self._trial = Trial(link, source.queue, is_needed=source.may_be_quorum and not policy_is_seen)
+        self._window = Window(link, source, prefetch, self._held, self._trial)
         self._ordered = ordered
         self._may_replace = may_replace_consumer(links, source, ordered=ordered)
         self._woken = False
@@ -60,6 +72,9 @@ class RabbitMQConsumer(Consumer):
         with self._link as link:
             inbox, held, size = link.inbox, self._held, 0
             self._requeue(link)
+            if self._kept and limit:
+                deliveries, self._kept = self._kept[:limit], self._kept[limit:]
+                return deliveries
             if not inbox:
                 if not self._window.is_open:
                     self._start(link)
@@ -68,6 +83,8 @@ class RabbitMQConsumer(Consumer):
                     self._window.widen(limit)
                 self._await_message(link, min(timeout, max(self._send_by - time.monotonic(), 0)))
             self._send_overdue_acks(link)
+            if self._trial.holds_the_inbox(timeout):
+                return []
             for _ in range(min(limit, len(inbox))):
                 deliveries.append(delivery := read_delivery(inbox.popleft()))
                 held[delivery.receipt.tag] = None
@@ -76,16 +93,21 @@ class RabbitMQConsumer(Consumer):
         return deliveries
 
     def ack(self, deliveries: Sequence[Delivery]) -> None:
-        self._unsent |= dict.fromkeys(self._let_go([delivery.receipt.tag for delivery in deliveries]), time.monotonic())
+        tags = self._let_go([delivery.receipt.tag for delivery in deliveries])
         with self._link as link:
+            self._unsent |= dict.fromkeys(self._trial.ack_stand_ins(tags), time.monotonic())
             self._send_acks(link)
             self._window.tend()
 
     def release(self, deliveries: Sequence[Delivery]) -> None:
         """If `close` follows, a nack now could bring them here again, and count twice. It follows a release of all."""
         if self._may_replace:
-            self._released += [delivery.receipt.tag for delivery in deliveries]
-            if len(self._released) < len(self._held):
+            for delivery in deliveries:
+                if self._trial.may_go_back(delivery.receipt.tag):
+                    self._released.append(delivery.receipt.tag)
+                else:
+                    self._kept.append(delivery)
+            if len(self._released) + len(self._kept) < len(self._held):
                 with self._link as link:
                     self._window.give_way()
                     self._requeue(link)

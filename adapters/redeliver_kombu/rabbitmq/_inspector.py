@@ -29,6 +29,18 @@ _SHORTEST_WAIT_SOUGHT = 2.0
 _TWINS = (None, _names.NO_SUBSCRIPTION)
 
 
+@attrs.frozen
+class Limits:
+    """What a source puts up with. The defaults are the worst case."""
+
+    returns: float = 0
+    """How often a message may come back."""
+
+    returns_are_a_guess: bool = True
+    policy_is_seen: bool = False
+    outlasts_its_consumers: bool = False
+
+
 class Inspector:
     def __init__(self, admin: Admin, topology: Topology, settings: Settings) -> None:
         self._admin = admin
@@ -157,10 +169,9 @@ class Inspector:
             return attrs.evolve(queue, policy={"delivery-limit": DEFAULT_DELIVERY_LIMIT})
         return queue
 
-    def limits(self, source: Source) -> tuple[float, bool, bool]:
-        """How often a message may come back, whether that is a guess, and whether the queue lasts with no consumer."""
+    def limits(self, source: Source) -> Limits:
         if source.arguments is None:
-            return 0, True, False
+            return Limits()
         queue = Queue(source.queue, source.arguments)
         if self._management:
             try:
@@ -168,8 +179,12 @@ class Inspector:
             except RedeliverError as error:
                 log.debug("the policy of %s can't be seen: %s", source.queue, error)
         limit = queue.delivery_limit(self._admin.version)
-        lasts = source.outlasts_its_consumers and queue.limit("expires") is None
-        return math.inf if limit is None else limit, queue.delivery_limit_is_a_guess, lasts
+        return Limits(
+            returns=math.inf if limit is None else limit,
+            returns_are_a_guess=queue.delivery_limit_is_a_guess,
+            policy_is_seen=queue.policy_is_seen,
+            outlasts_its_consumers=source.outlasts_its_consumers and queue.limit("expires") is None,
+        )
 
     def hides_messages(self, name: str, ready: int) -> bool:
         """Whether the statistics show held messages that have not come back since, given how many are ready now."""

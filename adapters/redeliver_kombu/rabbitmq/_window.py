@@ -20,6 +20,7 @@ from redeliver_kombu.rabbitmq._link import BREATH, LONGEST_PAUSE, MOST_BYTES, Co
 from redeliver_kombu.rabbitmq._links import Links
 from redeliver_kombu.rabbitmq._messages import read_envelope
 from redeliver_kombu.rabbitmq._topology import Source
+from redeliver_kombu.rabbitmq._trial import Trial
 
 MOST_PREFETCH = 2**16 - 1
 _MOST_KEPT, _MOST_READ_AHEAD = 32 * 2**20, 512 * 2**20
@@ -31,10 +32,10 @@ _SLOW, _PERIODS_TO_DRAIN = 0.4, 5  # Handlers are slow if the wider window would
 class Window:
     """Call it with the link in use. `held` has the tags that the engine holds, in rising order."""
 
-    def __init__(self, link: Link, source: Source, prefetch: int, held: dict[int, None]) -> None:
+    def __init__(self, link: Link, source: Source, prefetch: int, held: dict[int, None], trial: Trial) -> None:
         self.size = self._wanted = self._next_size = min(prefetch, MOST_PREFETCH)
         self.is_open = False
-        self._link, self._source, self._held = link, source, held
+        self._link, self._source, self._held, self._trial = link, source, held, trial
         self._number = 0  # Of the current consumer.
         self._outside = 0  # How many held messages earlier consumers got, and so take no room in this one's window.
         self._last_outside = 0
@@ -72,7 +73,7 @@ class Window:
         """Narrow it now. It widens once messages are missed, or else each change would bring more of them."""
         self._wanted = min(wanted, MOST_PREFETCH)
         self._next_size = min(wanted + wanted // 4, MOST_PREFETCH)
-        if 2 * self._next_size <= self.size and self._rests_until is None:
+        if 2 * self._next_size <= self.size and self._rests_until is None and not self._trial.is_pending:
             self._wide_number, self._wide_size = self._number, max(self._wide_size, self.size)
             self._shed_at, self._settled = min(self._shed_at, time.monotonic() + _SLOW), 0
             self._replace(self._next_size)
@@ -80,7 +81,10 @@ class Window:
     def widen(self, limit: int) -> None:
         """The inbox is empty, and the engine has room for `limit` messages."""
         room = self.size - (len(self._held) - self._outside)
-        if self._rests_until is not None or self._wanted > self.size + self._outside:
+        is_too_narrow = self._wanted > self.size + self._outside
+        if self._trial.is_pending or (is_too_narrow and not self._trial.has_passed and self._rests_until is None):
+            self._trial.begin()
+        elif is_too_narrow or self._rests_until is not None:
             self._replace(self._next_size)
         elif (limit and room <= 0) or min(limit, self.size) - room > self.size // 2:
             self._replace(self.size)  # Fresh messages must pass those that only wait.
@@ -94,6 +98,8 @@ class Window:
 
         The rest is short, because a policy that can't be seen may delete a queue that stays without consumers.
         """
+        if self._trial.is_pending:
+            return
         if self._source.outlasts_its_consumers and self._rests_until is None:
             self._wide_number, self._wide_size = self._number, max(self._wide_size, self.size)
             self._rests_until = time.monotonic() + _LONGEST_REST
@@ -122,7 +128,8 @@ class Window:
                 content = link.inbox.popleft()
                 consumer, tag, redelivered = read_envelope(content[0])
                 # A quorum queue counts each return, so a message goes back only once, as far as memory allows.
-                if consumer > last or (redelivered and self._source.may_be_quorum and size < _MOST_KEPT):
+                went_back = redelivered and self._source.may_be_quorum and size < _MOST_KEPT
+                if consumer > last or went_back or not self._trial.may_go_back(tag):
                     kept.append(content)
                     size += len(content[2])
                 else:
