@@ -37,8 +37,9 @@ def _native(instance: object) -> ctypes.c_void_p:
     return ctypes.c_void_p.from_address(id(instance) + object.__basicsize__)
 
 
-def _setter(name: str) -> Callable[[object, int], None] | None:
-    method = _method(f"_ZN6pulsar21ConsumerConfiguration{len(name)}{name}El", None, ctypes.c_long)
+def _setter(name: str, kind: Any = ctypes.c_long) -> Callable[[object, int], None] | None:
+    code = {ctypes.c_long: "l", ctypes.c_bool: "b"}[kind]
+    method = _method(f"_ZN6pulsar21ConsumerConfiguration{len(name)}{name}E{code}", None, kind)
     return None if method is None else lambda instance, value: method(_native(instance), value)
 
 
@@ -48,6 +49,7 @@ def _figure(name: str, kind: Any) -> Any:
 
 _set_chunk_lifetime = _setter("setExpireTimeOfIncompleteChunkedMessageMs")
 _set_ack_group = _setter("setAckGroupingMaxSize")
+_set_ack_receipts = _setter("setAckReceiptEnabled", ctypes.c_bool)
 TUNABLE = _set_chunk_lifetime is not None
 _get_figures = _method(
     "_ZN6pulsar8Consumer22getBrokerConsumerStatsERNS_19BrokerConsumerStatsE", ctypes.c_int, ctypes.c_void_p
@@ -95,6 +97,7 @@ def consumer_configuration(
     key_reader: pulsar.CryptoKeyReader | None = None,
     replicated: bool = False,
     ack_group: int | None = None,
+    ack_receipts: bool = False,
 ) -> Any:
     configuration = _pulsar.ConsumerConfiguration()
     configuration.consumer_type(kind)
@@ -115,6 +118,8 @@ def consumer_configuration(
         _set_chunk_lifetime(configuration, round(CHUNK_LIFETIME * 1000))
         # A killed worker loses the acks that the client has not sent. It sends every 100 ms, or when it has this many.
         _set_ack_group(configuration, ack_group or max(4, queue_size // 8))
+        if ack_receipts and _set_ack_receipts:
+            _set_ack_receipts(configuration, True)
     return configuration
 
 
@@ -129,6 +134,11 @@ def message_of(record: object) -> Any:
 
 def receive_async(consumer: Any, then: Callable[[pulsar.Result, Any], object]) -> None:
     consumer.receive_async(then)
+
+
+def acknowledge_async(consumer: Any, message: Any, then: Callable[[pulsar.Result], object]) -> None:
+    """With `ack_receipts` and `TUNABLE`, the result is the broker's. Otherwise it is Ok, even for a lost ack."""
+    consumer.acknowledge_async(message, then)
 
 
 def last_message_id_async(consumer: Any, then: Callable[[pulsar.Result, Any], object]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import queue
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,7 +15,7 @@ from redeliver import AuthenticationError, BrokerUnavailable, RedeliverError
 from redeliver.adapter import Browser, Delivery, Route
 from redeliver_pulsar import _binding, _names, _reading, _redrives, _topics
 from redeliver_pulsar._admin import Admin
-from redeliver_pulsar._client import Connection
+from redeliver_pulsar._client import Connection, all_succeed
 from redeliver_pulsar._errors import Busy, Missing, translated
 from redeliver_pulsar._feed import Feed
 from redeliver_pulsar._names import DEAD_LETTER_SUBSCRIPTION
@@ -44,6 +45,7 @@ class PulsarBrowser(Browser):
         self._action = f"read {plan.dead_letters.topic}"
         self._connection = Connection(settings)
         self._feeds: list[Feed] = []
+        self._partitions: dict[Feed, _Partition] = {}
         self._unread: list[_Partition] = []
         self._removed_from: set[Feed] = set()
         try:
@@ -74,14 +76,20 @@ class PulsarBrowser(Browser):
 
     def _open(self, topic: str) -> None:
         configuration = _binding.consumer_configuration(
-            pulsar.ConsumerType.Exclusive, _QUEUE_SIZE, key_reader=self._plan.key_reader, replicated=True
+            pulsar.ConsumerType.Exclusive,
+            _QUEUE_SIZE,
+            key_reader=self._plan.key_reader,
+            replicated=True,
+            ack_group=1,  # Or `remove` would wait 100 ms for the client to send the last group.
+            ack_receipts=True,
         )
         try:
             with translated(self._connection.settings, self._action):
                 # One by one, because only a single partition can name its last message.
                 for name in _topics.partitions(self._connection, topic):
-                    self._feeds.append(Feed(self._connection, name, DEAD_LETTER_SUBSCRIPTION, configuration))
-                    self._unread.append(_Partition(self._feeds[-1], self._admin, self._connection.settings.timeout))
+                    self._feeds.append(feed := Feed(self._connection, name, DEAD_LETTER_SUBSCRIPTION, configuration))
+                    self._partitions[feed] = _Partition(feed, self._admin, self._connection.settings.timeout)
+                    self._unread.append(self._partitions[feed])
         except Missing:
             return
         except Busy:
@@ -116,18 +124,22 @@ class PulsarBrowser(Browser):
         return letters
 
     def remove(self, letters: Sequence[Delivery]) -> None:
+        """The client reconnects by itself and forgets the acks that it lost, so only the broker's receipts count."""
+        results: queue.SimpleQueue[pulsar.Result] = queue.SimpleQueue()
         with translated(self._connection.settings, self._action):
             for letter in letters:
                 with letter.receipt.feed.open() as consumer:
                     if not consumer.is_connected():
                         raise _interrupted()
-                    consumer.acknowledge(letter.receipt.message)
+                    _binding.acknowledge_async(consumer, letter.receipt.message, results.put)
                 self._removed_from.add(letter.receipt.feed)
         self.still_readable = (
             f"redeliver no longer shows the purged letters, but a Pulsar reader can still get them from "
             f"{self._plan.dead_letters.topic} until the broker deletes their ledger, which needs all of it to be acked "
             "and past the topic's retention"
         )
+        if not all_succeed(results, len(letters), self._connection.settings.timeout):
+            raise _interrupted()
 
     def close(self) -> None:
         self.has_letters = False
@@ -135,7 +147,9 @@ class PulsarBrowser(Browser):
         cut_off = {feed for feed in feeds if not feed.retire()}
         changed, self._removed_from = self._removed_from, set()
         try:
-            if changed & cut_off or not self._connection.drop(*(feed.consumer for feed in changed)):
+            with translated(self._connection.settings, self._action):
+                is_in_doubt = changed & cut_off or any(self._partitions[feed].has_begun_again() for feed in changed)
+            if is_in_doubt or not self._connection.drop(*(feed.consumer for feed in changed)):
                 raise _interrupted()
         finally:
             self._connection.close()
@@ -170,6 +184,15 @@ class _Partition:
                 if not renewed:  # the client reconnected by itself, and acks may be lost
                     raise _interrupted()
         return None
+
+    def has_begun_again(self) -> bool:
+        """Where the client can't ask for receipts, this is the only trace of lost acks. It uses up a letter."""
+        if self.feed.has_left(self._consumer):
+            return False
+        try:
+            return _position(self._consumer.receive(0).message_id()) <= self._seen
+        except pulsar.Timeout:
+            return False
 
     def entries(self) -> int:
         """As the broker counts: a batch once, and each chunk, even of a letter that its writer never finished."""

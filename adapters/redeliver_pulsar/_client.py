@@ -70,11 +70,7 @@ class Connection:
         results: queue.SimpleQueue[pulsar.Result] = queue.SimpleQueue()
         for handle in closing:
             _binding.close_async(handle, results.put)
-        deadline = time.monotonic() + (self.settings.timeout if patience is None else patience)
-        try:
-            return {results.get(timeout=max(0, deadline - time.monotonic())) for _ in closing} <= {pulsar.Result.Ok}
-        except queue.Empty:
-            return False
+        return all_succeed(results, len(closing), self.settings.timeout if patience is None else patience)
 
     def close(self) -> None:
         with self._closing:
@@ -87,6 +83,14 @@ class Connection:
                     self.client.close()
             _open.discard(self)
         _client_log.relay()
+
+
+def all_succeed(results: queue.SimpleQueue[pulsar.Result], count: int, patience: float) -> bool:
+    deadline = time.monotonic() + patience
+    try:
+        return {results.get(timeout=max(0, deadline - time.monotonic())) for _ in range(count)} <= {pulsar.Result.Ok}
+    except queue.Empty:
+        return False
 
 
 _Lent = TypeVar("_Lent", bound=Connection)

@@ -7,7 +7,7 @@ import struct
 import threading
 from urllib.parse import urlsplit
 
-_SUBSCRIBE, _SEND, _SEND_ERROR, _MESSAGE, _FLOW, _CLOSE_CONSUMER = 4, 6, 8, 9, 11, 16
+_SUBSCRIBE, _SEND, _SEND_ERROR, _MESSAGE, _ACK, _FLOW, _CLOSE_CONSUMER = 4, 6, 8, 9, 10, 11, 16
 
 
 def _number(data, at):
@@ -46,6 +46,9 @@ class Tamperer:
 
         self.sends_left = math.inf
         """Later ones are dropped, as if the producer had died."""
+
+        self.breaks_at_an_ack = False
+        """The next ack is lost with its connection, which unsets this."""
 
         self._writing = threading.Lock()
         threading.Thread(target=self._accept, daemon=True).start()
@@ -86,6 +89,10 @@ class Tamperer:
                 fields = _fields(command[kind]) if kind in (_SUBSCRIBE, _MESSAGE, _FLOW) else {}
                 if kind == _SUBSCRIBE:
                     self._consumers[fields[1].decode().rpartition("/")[2]] = (broker, fields[4])
+                if kind == _ACK and self.breaks_at_an_ack:
+                    source.shutdown(socket.SHUT_RDWR)
+                    self.breaks_at_an_ack = False
+                    break
                 self.sends_left -= kind == _SEND
                 if kind == _SEND and self.sends_left < 0:
                     continue
