@@ -178,12 +178,8 @@ class CarefulRedrive:
             has_begun=lambda: bool(wave.letters),
         )
         self._report = self._with_notes(*self._passes.notes)
-        if kept := self._passes.kept:
-            self._end(
-                "unsure",
-                f"It stopped, because the broker may have kept {kept:,} of the letters that were sent "
-                f"({self._passes.truncated}). Another redrive sends those twice.",
-            )
+        if self._passes.kept:
+            self._end("unsure", f"It stopped, because the broker {self._what_is_kept()}")
         if wave.letters:
             dead, back = before[-1].dead, self._report.came_back
             self._watch(wave, before, None if dead is None else dead - (self._report.sent - earlier))
@@ -283,6 +279,12 @@ class CarefulRedrive:
             "run it again. If the fault is their own, leave them out by age: they are now the newest letters.",
         )
 
+    def _what_is_kept(self) -> str:
+        return (
+            f"may have kept {self._passes.kept:,} of the letters that were sent ({self._passes.truncated}). "
+            "Another redrive sends those twice."
+        )
+
     def _returns(self) -> str:
         kinds = ", ".join(f"{count:,} with {name}" for name, count in self._errors.most_common(3))
         first, mask = self._report.examples[0], Mask()
@@ -347,6 +349,8 @@ class CarefulRedrive:
             )
 
     def _end(self, state: State, text: str) -> NoReturn:
+        if self._passes.kept and state == "cancelled":
+            text += f" The broker {self._what_is_kept()}"
         if self._errors and state != "came_back":
             text += f" Before that, {self._report.came_back:,} came back: {self._returns()}."
         self._report = attrs.evolve(self._report, state=state, text=plain(conceal(text)))

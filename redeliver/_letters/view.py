@@ -323,11 +323,12 @@ class DeadLetters:
                         chosen.append((delivery, letter))
                 results = act(chosen) if chosen else []
                 if done := [pair[0] for pair, error in zip(chosen, results, strict=True) if error is None]:
+                    kept_before = self._kept
                     taken = self._remove(browser, done) if remove else len(done)
                     count += taken
                     tally.removed += len(done) if remove else 0
                     log.info("%d dead letters of %s are %s so far", request.earlier + count, self._route.source, verb)
-                    if taken and request.on_progress is not None:
+                    if (taken or self._kept > kept_before) and request.on_progress is not None:
                         request.on_progress(taken)
                 for error in filter(None, results):
                     error.add_note(f"{request.earlier + count:,} dead letters were {verb} before this; none is lost")

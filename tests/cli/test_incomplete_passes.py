@@ -2,8 +2,13 @@
 
 import json
 import subprocess
+import threading
 
 import pytest
+
+import redeliver
+from redeliver._letters.view import redrive_carefully
+from tests.waiting import until
 
 pytestmark = pytest.mark.slow  # Each command tries again for 3 s.
 CAUSE = "the queue is over its memory limit"
@@ -55,10 +60,11 @@ def test_letters_that_the_broker_keeps_count_towards_the_limit(cli, faulty):
     assert [(row["ready"], row["dead"]) for row in cli.json("status")["sources"]] == [(2, 3)]
 
 
+@pytest.mark.parametrize("how", [(), ("--careful",)])
 @pytest.mark.parametrize(("fault", "sent"), [("keeps letters", 3), ("keeps letters, then disconnects", 2)])
-def test_all_letters_that_the_broker_keeps_may_repeat(cli, faulty, fault, sent):
+def test_all_letters_that_the_broker_keeps_may_repeat(cli, faulty, fault, sent, how):
     """At this rate a batch is one letter."""
-    result = cli.run("dlq", "redrive", "orders", "--rate", "19", "--json", **faulty(fault))
+    result = cli.run("dlq", "redrive", "orders", "--rate", "19", "--json", *how, **faulty(fault))
     assert [(row["ready"], row["dead"]) for row in cli.json("status")["sources"]] == [(sent, 3)]
     assert (result.returncode, json.loads(result.stdout).get("may_repeat")) == (1, sent)
 
@@ -67,6 +73,34 @@ def test_the_progress_counts_kept_letters_among_those_that_may_repeat(cli, fault
     cli.restore([{"id": str(number)} for number in range(397)])
     result = cli.run("dlq", "redrive", "orders", **faulty("keeps a batch"))
     assert "redrove 200 so far; a kill now may repeat up to 400" in result.stderr
+
+
+def test_the_progress_warns_of_a_batch_of_which_the_broker_keeps_all(cli, faulty):
+    cli.restore([{"id": str(number)} for number in range(397)])
+    result = cli.run("dlq", "redrive", "orders", **faulty("keeps letters"))
+    assert "redrove 0 so far; a kill now may repeat up to 600" in result.stderr
+
+
+def test_a_careful_redrive_that_is_cancelled_still_tells_of_kept_letters(monkeypatch):
+    def browse(route):
+        def keep_one(letters):
+            browser.truncated = "deleting is refused"
+            stop.set()
+            return len(letters) - 1
+
+        browser = real(route)
+        browser.remove = keep_one
+        return browser
+
+    stop = threading.Event()
+    with redeliver.connect("memory://") as broker:
+        broker.publish_many("orders", [b"a", b"b"])
+        with broker.worker("orders", lambda _: 1 / 0, policy=redeliver.RedeliveryPolicy(max_attempts=1)) as worker:
+            until(lambda: worker.health().dead_lettered == 2)
+        real = broker._adapter.browse
+        monkeypatch.setattr(broker._adapter, "browse", browse)
+        report = redrive_carefully(broker.dead_letters("orders"), stop=stop)
+    assert "may have kept 1 of the letters that were sent (deleting is refused)" in report.text
 
 
 def test_letters_that_a_rival_took_from_a_pass_that_was_cut_short_do_not_repeat(cli, faulty):

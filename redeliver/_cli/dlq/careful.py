@@ -42,7 +42,7 @@ def redrive_with_care(selection: Selection, change: Change, rate: float | None, 
     with change.running():
         end = redrive_carefully(
             selection.view,
-            where=lambda letter: where(letter),
+            where=lambda letter: change.note_choice(where(letter)),
             limit=selection.limit,
             include_foreign=True,
             rate=rate,

@@ -65,6 +65,7 @@ class Change:
     is_watching: bool = attrs.field(default=False, init=False)
     _chosen: int = attrs.field(default=0, init=False)
     _done: int = attrs.field(default=0, init=False)
+    _acted_on: int = attrs.field(default=0, init=False)
     _logged_at: float = attrs.field(factory=time.monotonic, init=False)
     _bar: Callable[[int], None] = attrs.field(init=False)
 
@@ -73,8 +74,7 @@ class Change:
         selection = self.selection
 
         def where(letter: DeadLetter) -> bool:
-            self._chosen += (is_wanted := wanted(letter))
-            return is_wanted
+            return self.note_choice(wanted(letter))
 
         with self.running():
             for _ in selection.tries() if selection.limit != 0 else ():
@@ -84,14 +84,22 @@ class Change:
                 if self._chosen:  # A second pass would also take those that failed again, or that the broker has kept.
                     break
         gone = 0 if selection.view.truncated else max(self._chosen, self.total or 0) - self._done
-        kept = selection.view._kept if self.may_repeat else 0
         selection.view.truncated = selection.view.truncated or missed
-        self.report("", **({"may_repeat": kept} if kept else {}))
+        self.report()
         if gone > 0:
             warn(f"another redrive or purge took {gone:,} first; those may have been handled", "note", "dim")
-        if kept:
+        if kept := self._kept:
             warn(f"{kept:,} more may be sent and still be letters; another redrive would deliver those twice")
         self.check()
+
+    def note_choice(self, is_wanted: bool) -> bool:
+        self._chosen += is_wanted
+        return is_wanted
+
+    @property
+    def _kept(self) -> int:
+        """How many were sent, and are still letters."""
+        return self.selection.view._kept if self.may_repeat else 0
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -114,16 +122,18 @@ class Change:
         """A command that is killed has no last words, so a log gets the count as it goes."""
         self._done += count
         self._bar(count)
-        is_due = time.monotonic() - self._logged_at >= _LOG_EVERY or count >= MOST_REPEATED
+        before, self._acted_on = self._acted_on, self._done + self._kept
+        is_due = time.monotonic() - self._logged_at >= _LOG_EVERY or self._acted_on - before >= MOST_REPEATED
         if is_due and not sys.stderr.isatty():
-            repeats = self.may_repeat + self.selection.view._kept
+            repeats = self.may_repeat + self._kept
             risk = f"; a kill now may repeat up to {repeats:,}, and loses none" if self.may_repeat else ""
             warn(f"{self.did.lower()} {self._done:,} so far{risk}", "progress", "dim")
             self._logged_at = time.monotonic()
 
     def report(self, more: str = "", **fields: object) -> None:
         if self.selection.as_json:
-            print_json(self._record() | self.selection.misses_as_record() | fields)
+            repeats = {"may_repeat": self._kept} if self._kept else {}
+            print_json(self._record() | self.selection.misses_as_record() | repeats | fields)
         else:
             say(self._summary() + more)
         mention_foreign(self.selection)
