@@ -11,6 +11,7 @@ from typing import NamedTuple
 from redeliver.adapter import Backlog, Delivery, Header
 from redeliver_activemq._connection import Connection, Refused
 from redeliver_activemq._consumer import FAR_OFF, OPAQUE, StompConsumer
+from redeliver_activemq._frames import Frame
 from redeliver_activemq._gauge import Gauge, Load
 from redeliver_activemq._log import log, tell
 from redeliver_activemq._messages import may_be_opaque
@@ -35,6 +36,10 @@ def mark_opaque_on_classic(deliveries: Sequence[Delivery]) -> None:
                 f"{OPAQUE} (or an empty JMS text, which looks the same: see the setting empty_is_text); "
                 "it goes to the broker's own dead-letter queue"
             )
+
+
+def _went_back(frame: Frame) -> bool:
+    return "redelivered" in frame.raw
 
 
 class _Window(NamedTuple):
@@ -186,8 +191,9 @@ class ClassicConsumer(StompConsumer):
         return len(self._fresh) == 1 and self._prefetch() < min(self._wanted, most)
 
     def _drains(self) -> bool:
-        """Whether to let the engine run dry, so that the subscription can be replaced."""
-        if not (self._is_outgrown() and self._held[self._fresh[0]]):
+        """Whether to let the engine run dry, so that the subscription can be replaced. What went back passes first."""
+        lone = self._fresh[0]
+        if not (self._is_outgrown() and self._held[lone]) or any(map(_went_back, self._in_sight(lone))):
             self._drain_by = math.inf
             return False
         self._drain_by = min(self._drain_by, (now := time.monotonic()) + _DRAIN_PATIENCE)
@@ -198,10 +204,10 @@ class ClassicConsumer(StompConsumer):
     def _replace(self) -> None:
         """A message in sight shows that an exclusive queue is ours, and a new one that none would go back twice."""
         [old], window = self._fresh, self._windows[self._fresh[0]]
-        frames = [frame for frame in self._connection.messages if frame.raw["subscription"] == old]
+        frames = self._in_sight(old)
         if self._has_keys:  # They came after the last `resize`.
             self._add(_MODEST)
-        elif frames and not any("redelivered" in frame.raw or Header.KEY in frame.raw for frame in frames):
+        elif frames and not any(_went_back(frame) or Header.KEY in frame.raw for frame in frames):
             self._may_give_back = False  # The queue may go to another, who later gives back to us.
             self._drop(old)
             self._subscribe(window._replace(size=min(max(self._wanted, 2 * window.size), _WIDEST_ALONE)))
@@ -221,8 +227,11 @@ class ClassicConsumer(StompConsumer):
         """A message that goes back twice lands behind those that followed it. So all must be in sight, and new."""
         if self._held[subscription]:
             return False
-        frames = [frame for frame in self._connection.messages if frame.raw["subscription"] == subscription]
-        return len(frames) >= self._windows[subscription].size and not any("redelivered" in each.raw for each in frames)
+        frames = self._in_sight(subscription)
+        return len(frames) >= self._windows[subscription].size and not any(map(_went_back, frames))
+
+    def _in_sight(self, subscription: str) -> list[Frame]:
+        return [frame for frame in self._connection.messages if frame.raw["subscription"] == subscription]
 
     def _unacked(self) -> int:
         return sum(list(self._held.values()))
@@ -260,7 +269,7 @@ class ClassicConsumer(StompConsumer):
     def _renew(self, subscriptions: list[str]) -> None:
         """Replace those that hold nothing. The queue is never without a consumer meanwhile."""
         for old in subscriptions:
-            if not self._held[old] and all(frame.raw["subscription"] != old for frame in self._connection.messages):
+            if not self._held[old] and not self._in_sight(old):
                 self._subscribe(self._windows[old])
                 self._drop(old)
 

@@ -107,6 +107,19 @@ def test_what_another_gave_back_does_not_go_back_again_behind_the_rest(adapter, 
         assert consumer.resize(1)
 
 
+@pytest.mark.broker("activemq")
+def test_what_went_back_is_not_withheld_for_a_growth_that_must_wait_for_it(adapter, name, monkeypatch):
+    """A batch would stay short, and wait for its time to pass."""
+    monkeypatch.setattr(_classic_consumer, "_DRAIN_PATIENCE", 900)
+    route = filled(adapter, name, 20)
+    with contextlib.closing(adapter.consume(route, 16)) as consumer:
+        take(consumer, 16)
+    with contextlib.closing(adapter.consume(route, 5)) as consumer:
+        consumer.resize(20)
+        take(consumer, 1)
+        assert [int(each.body) for each in take(consumer, 4)] == [1, 2, 3, 4]
+
+
 @pytest.mark.broker("activemq-stock")
 def test_retries_in_their_own_window_neither_widen_nor_narrow_it(adapter, name):
     route = filled(adapter, name, 0)
