@@ -31,7 +31,7 @@ from confluent_kafka.admin import (  # type: ignore[attr-defined]
 
 from redeliver import BrokerUnavailable, ConfigurationError, RedeliverError
 from redeliver.adapter import drop_after_fork
-from redeliver_kafka import _errors
+from redeliver_kafka import _clients, _errors
 from redeliver_kafka._coordinators import NEVER, Coordinators
 from redeliver_kafka._offsets import Checkpoint
 from redeliver_kafka._settings import Settings
@@ -96,7 +96,7 @@ class Admin:
         self._settings = settings
         self._timeout = min(settings.timeout, _LONGEST_QUESTION)
         self._troubles = _errors.Troubles("ask the cluster", settings)
-        make_client = functools.partial(settings.admin, AdminClient, error_cb=self._troubles)
+        make_client = functools.partial(settings.admin, _clients.AdminClient, error_cb=self._troubles)
         self._client: AdminClient | None = make_client()
         self.coordinators = Coordinators(make_client)
         drop_after_fork(self, ports=settings.ports)

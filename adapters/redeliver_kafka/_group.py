@@ -7,20 +7,21 @@ those messages, and commits again without the mark, which Kafka accepts from any
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
 import logging
 import math
 import os
-import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import confluent_kafka
 from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 
 from redeliver import BrokerUnavailable, RedeliverError
 from redeliver.adapter import Delivery, Route
-from redeliver_kafka import _buffers, _errors, _names, _rungs, _sharing
+from redeliver_kafka import _buffers, _clients, _errors, _names, _rungs, _sharing
 from redeliver_kafka._offsets import Checkpoint
 from redeliver_kafka._partition import Partition, Place
 from redeliver_kafka._reports import Reports
@@ -62,7 +63,7 @@ class Member:
         self.joining = True
         self.rebalances = 0
         """It grows whenever partitions are given or taken."""
-        self._has_left_its_source = False
+        self._has_left_its_source = self._is_leaving = False
         self._committing: list[Partition] = []
         self._commit_at = self._renew_at = 0.0
         self.overdue_at = math.inf
@@ -193,19 +194,20 @@ class Member:
             except KafkaException as error:
                 self._settings.log.error(error.args[0], "leave its group")
 
-        closing = threading.Thread(target=close, name="redeliver-kafka-close", daemon=True)
-        try:
-            closing.start()
-        except RuntimeError:  # The interpreter is ending.
-            close()
-        else:
-            closing.join(self._settings.session_timeout)
+        self._is_leaving = True
+        if not self.joining:
+            # A callback can't tell whether the close waits for it. With a rebalance under way, the close does not.
+            with contextlib.suppress(RedeliverError, KafkaException):  # After a fatal error there are no callbacks.
+                self._subscribe(self.topics)
+                self._client.unsubscribe()  # Or a subscription that was put off would keep the member in its group.
+        _clients.close_aside(close, self._settings.session_timeout)
 
     def _subscribe(self, topics: Sequence[str]) -> None:
+        on_assign, on_revoke, on_lost = (
+            functools.partial(self._on_rebalance, act) for act in (self._on_assign, self._on_revoke, self._on_lost)
+        )
         with _errors.translated(self._doing, self._settings):
-            self._client.subscribe(
-                list(topics), on_assign=self._on_assign, on_revoke=self._on_revoke, on_lost=self._on_lost
-            )
+            self._client.subscribe(list(topics), on_assign=on_assign, on_revoke=on_revoke, on_lost=on_lost)
 
     def _fetch(self, timeout: float, drain: bool) -> None:
         first = self._client.poll(timeout) if timeout > 0 else None
@@ -352,8 +354,16 @@ class Member:
         own = {(at.topic, at.partition): Checkpoint.read(at.offset, at.metadata, at.leader_epoch) for at in found}
         return {place: _sharing.joined(commit, self._others.get(place)) for place, commit in own.items()}
 
-    def _on_revoke(self, _client: object, _partitions: object) -> None:
+    def _on_rebalance(
+        self, act: Callable[[Sequence[TopicPartition]], None], _client: object, partitions: Sequence[TopicPartition]
+    ) -> None:
         self.rebalances += 1
+        if self._is_leaving:
+            _clients.outwait_the_end(self._client, self._retry_topic)
+        else:
+            act(partitions)
+
+    def _on_revoke(self, _partitions: object) -> None:
         leave_by = time.monotonic() + self._settings.handover_timeout
         self._drop([partition for partition in self._partitions.values() if partition.wait_until])
         for partition in self._partitions.values():
@@ -363,16 +373,14 @@ class Member:
         self.commit_now()
         self.joining, self.serving = True, []
 
-    def _on_lost(self, _client: object, _partitions: object) -> None:
-        self.rebalances += 1
+    def _on_lost(self, _partitions: object) -> None:
         self.joining = True
         self._drop(self._partitions.values())
         self.reports.fail(
             BrokerUnavailable(f"can't {self._doing}: the group's session ended, and its partitions moved on")
         )
 
-    def _on_assign(self, _client: object, assigned: Sequence[TopicPartition]) -> None:
-        self.rebalances += 1
+    def _on_assign(self, assigned: Sequence[TopicPartition]) -> None:
         places = [(each.topic, each.partition) for each in assigned]
         try:
             commits = self._read_commits({*places, *self._partitions}, self._settings.timeout)

@@ -12,11 +12,10 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Literal
 
-import confluent_kafka
 from confluent_kafka import KafkaError, KafkaException
 
 from redeliver import BrokerUnavailable, MessageTooLarge, PublishError, PublishUnknown, RedeliverError
-from redeliver_kafka import _errors
+from redeliver_kafka import _clients, _errors
 from redeliver_kafka._records import Record
 from redeliver_kafka._settings import Settings
 
@@ -37,9 +36,7 @@ class _Client:
         self.fatal: KafkaError | None = None
         self._troubles = troubles
         batching = {} if packing == "batched" else {"batch.num.messages": 1}
-        self.native = settings.producer(
-            confluent_kafka.Producer, squeeze=packing == "squeezed", error_cb=troubles, **batching
-        )
+        self.native = settings.producer(_clients.Producer, squeeze=packing == "squeezed", error_cb=troubles, **batching)
         self._thread = threading.Thread(target=self._report, args=(first_topic,), name="redeliver-kafka", daemon=True)
         self._thread.start()
 

@@ -9,7 +9,7 @@ import confluent_kafka
 from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 
 from redeliver import BrokerUnavailable
-from redeliver_kafka import _errors
+from redeliver_kafka import _clients, _errors
 from redeliver_kafka._settings import Settings
 
 
@@ -49,9 +49,12 @@ class Reader:
     def close(self) -> None:
         """A later `read` goes on from the same positions."""
         client, self._client = self._client, None
+        if client is not None:
+            _clients.close_aside(lambda: self._close(client))
+
+    def _close(self, client: confluent_kafka.Consumer) -> None:
         try:
-            if client is not None:
-                client.close()
+            client.close()
         except KafkaException as error:
             self._troubles(error.args[0])
 

@@ -2,9 +2,9 @@ import os
 import uuid
 
 import pytest
-from confluent_kafka.admin import AdminClient
 
 import redeliver
+from redeliver_kafka._clients import AdminClient
 from tests.kafka.support import QUICK, Native
 
 

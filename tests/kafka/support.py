@@ -12,16 +12,16 @@ from confluent_kafka import (
     ConsumerGroupTopicPartitions,
     KafkaError,
     KafkaException,
-    Producer,
     TopicCollection,
     TopicPartition,
 )
-from confluent_kafka.admin import AdminClient, ConfigResource, ConfigSource, NewTopic, OffsetSpec
+from confluent_kafka.admin import ConfigResource, ConfigSource, NewTopic, OffsetSpec
 
 import testbed
 from redeliver import Message, RedeliveryPolicy
 from redeliver.adapter import Route
 from redeliver_kafka import KafkaAdapter
+from redeliver_kafka._clients import AdminClient, Producer, close_aside
 from tests.waiting import until
 
 QUICK = {"session.timeout.ms": 3000}
@@ -94,7 +94,7 @@ class Native:
             else:
                 assert record.error().code() == KafkaError._PARTITION_EOF
                 partitions.discard(record.partition())
-        consumer.close()
+        close_aside(consumer.close)
         return records
 
     def spans(self, topic):

@@ -1,0 +1,69 @@
+"""Ends librdkafka's clients without being held up by them.
+
+A client's close waits for its own threads, in C, where no signal is heard. One of those may never end, as when a
+question to a coordinator is under way. And if the close runs on one of them, librdkafka aborts the process.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+import confluent_kafka
+import confluent_kafka.admin
+from confluent_kafka import KafkaError, KafkaException, TopicPartition
+
+_PATIENCE = 5.0
+_ENDS_WITHIN = 1.0
+
+
+def close_aside(close: Callable[[], object], patience: float | None = None) -> None:
+    """Call `close` on a thread of its own. If it takes too long, it goes on alone."""
+    closing = threading.Thread(target=close, name="redeliver-kafka-close", daemon=True)
+    try:
+        closing.start()
+    except RuntimeError:  # No thread can start now.
+        close()
+    else:
+        closing.join(_PATIENCE if patience is None else patience)
+
+
+def outwait_the_end(member: confluent_kafka.Consumer, topic: str) -> None:
+    """For a rebalance callback within a close, which could otherwise freeze the whole process.
+
+    The binding follows the callback with a request to librdkafka, and holds the GIL until the reply. If the close
+    found the rebalance under way, the membership ends without waiting for that request, and one that comes just then
+    gets no reply. One that comes later is refused, which is safe.
+    """
+    deadline = time.monotonic() + _ENDS_WITHIN  # A member that has just lost its partitions does wait for the request.
+    while time.monotonic() < deadline:
+        try:
+            member.committed([TopicPartition(topic, 0)], 0.002)  # A client that is closing sends nothing.
+        except KafkaException as error:
+            if error.args[0].code() == KafkaError._DESTROY:
+                return
+
+
+class _ClosedAside:
+    """For a client that threads share. Else whichever drops it last, or collects garbage, would close it."""
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # A new thread would never run.
+            close_aside(self._close)
+
+    def _close(self) -> None:
+        raise NotImplementedError
+
+
+class AdminClient(_ClosedAside, confluent_kafka.admin.AdminClient):
+    def _close(self) -> None:
+        self.__exit__(None, None, None)
+
+
+class Producer(_ClosedAside, confluent_kafka.Producer):
+    def _close(self) -> None:
+        with contextlib.suppress(KafkaException):  # A fatal error, which its records have been told of.
+            self.close()
