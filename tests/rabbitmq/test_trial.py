@@ -1,13 +1,17 @@
 """A policy that the worker can't see may drop each message that goes back. So the window grows only after a trial."""
 
 import contextlib
+import select
 import threading
+import time
+import types
 
 import pytest
 
 import redeliver
-from redeliver_kombu.rabbitmq import RabbitMQAdapter, _trial
-from tests.rabbitmq.support import ONCE, Recorder, admin_url, filled, manage, numbers, take
+import testbed
+from redeliver_kombu.rabbitmq import RabbitMQAdapter, _client, _trial, _window
+from tests.rabbitmq.support import ONCE, QUORUM, Recorder, admin_url, filled, manage, numbers, take
 from tests.waiting import until
 
 pytestmark = pytest.mark.broker("rabbitmq")
@@ -106,13 +110,13 @@ def test_workers_that_wait_for_a_trial_together_repeat_nothing(quorum, stranger,
 
 
 def test_a_dropped_message_with_none_behind_it_is_still_handled(quorum, stranger, name, set_limit, monkeypatch):
-    monkeypatch.setattr(_trial, "_LONGEST_RETURN", 0.2)
+    monkeypatch.setattr(_trial, "_LONGEST_SILENCE", 0.2)
     set_limit(0)
     with waiting_for_a_trial(quorum, stranger, filled(quorum, name, 0)) as consumer:
         for _ in range(3):
             filled(quorum, name, 1)
             consumer.ack(take(consumer, 1))
-        assert consumer._window.size == 1
+        assert not consumer._trial.has_passed
 
 
 def test_nothing_is_given_back_after_a_failed_trial(quorum, stranger, name, set_limit):
@@ -126,6 +130,67 @@ def test_nothing_is_given_back_after_a_failed_trial(quorum, stranger, name, set_
         for number in range(1, 5):
             consumer.ack(one := take(consumer, 1))
             assert numbers(one) == [number]
+
+
+def test_messages_that_only_wait_can_be_passed_after_a_failed_trial(quorum, stranger, name, set_limit, monkeypatch):
+    monkeypatch.setattr(_window, "_MOST_UNTRIED", 2)
+    set_limit(0)
+    with waiting_for_a_trial(quorum, stranger, filled(quorum, name, 0)) as consumer:
+        filled(quorum, name, 8)
+        assert sorted(numbers(take(consumer, 8))) == list(range(8))
+
+
+def test_a_message_that_expires_in_the_trial_does_not_keep_the_window_at_its_least(quorum, stranger, name, monkeypatch):
+    """At the head of a queue that lags behind its time to live, each is about to."""
+    monkeypatch.setattr(_trial, "_FIRST_PAUSE", 600)
+    with waiting_for_a_trial(quorum, stranger, filled(quorum, name, 0)) as consumer:
+        stranger.publish(name, b"0", expiration="0")
+        filled(quorum, name, 300)
+        consumer.resize(200)
+        for _ in range(100):
+            consumer.ack(take(consumer, 2))
+        assert (consumer._trial.has_passed, consumer._window.size) == (False, 32)
+
+
+@pytest.mark.parametrize("arguments", [QUORUM, QUORUM | {"x-delivery-limit": 0}])
+def test_a_fixed_window_cancels_only_a_full_consumer_without_a_trial(
+    quorum, stranger, name, set_limit, monkeypatch, arguments
+):
+    """A cancel sends back what is on its way to the consumer."""
+    set_limit(0)
+    stranger.queue(name, arguments)
+    cancel, held, held_at_cancel = _client.cancel, [], []
+
+    def note(channel, tag):
+        if "trial" not in tag:
+            held_at_cancel.append(len(held))
+        cancel(channel, tag)
+
+    monkeypatch.setattr(_client, "cancel", note)
+    with contextlib.closing(quorum.consume(filled(quorum, name, 3), 4)) as consumer:
+        held += take(consumer, 3)
+        assert not consumer.receive(4, 0)
+        assert held_at_cancel == []
+        filled(quorum, name, 9)
+        until(lambda: held.extend(consumer.receive(4, 0.1)) or len(held) == 12)
+        assert sorted(numbers(held)) == sorted([*range(3), *range(9)])
+        assert held_at_cancel[0] >= (6 if arguments == QUORUM else 4)  # The trial has brought two.
+
+
+def test_a_worker_that_was_busy_during_the_trial_repeats_nothing(server, stranger, name, monkeypatch):
+    with (
+        testbed.Proxy(server.url, round_trip=0.05) as proxy,
+        contextlib.closing(RabbitMQAdapter(proxy.url)) as adapter,
+        waiting_for_a_trial(adapter, stranger, filled(adapter, name, 0)) as consumer,
+    ):
+        stranger.publish(name, b"0")
+        taken, link = [], consumer._link
+        until(lambda: taken.extend(consumer.receive(1, 0)) or consumer._trial._stand_ins, pause=0.001)
+        until(lambda: taken or len(link.inbox) > 1 or select.select([link.transport._socket], [], [], 0)[0])
+        monkeypatch.setattr(_trial, "time", types.SimpleNamespace(monotonic=lambda: time.monotonic() + 60))
+        consumer.ack(taken or take(consumer, 1))
+        stranger.publish(name, b"1")
+        assert numbers(take(consumer, 1)) == [1]
 
 
 def test_the_window_grows_once_the_policy_is_mended(broker, name, set_limit, caplog, monkeypatch):
@@ -142,7 +207,7 @@ def test_the_window_grows_once_the_policy_is_mended(broker, name, set_limit, cap
 
         until(lambda: works() or "delivery-limit" in caplog.text)
         set_limit(50)
-        until(lambda: works() or consumer._window.size > 1)
+        until(lambda: works() or consumer._trial.has_passed)
 
 
 @pytest.mark.parametrize("way", ["admin_url", "prefetch"])

@@ -9,7 +9,7 @@ import pytest
 
 import redeliver
 from redeliver.adapter import Outgoing, Route
-from redeliver_kombu.rabbitmq import RabbitMQAdapter, _turns, _window
+from redeliver_kombu.rabbitmq import RabbitMQAdapter, _consumer, _turns, _window
 from tests.rabbitmq.support import ONCE, QUORUM, admin_url, filled, manage, numbers, take
 from tests.waiting import until
 
@@ -88,6 +88,15 @@ def test_it_gives_back_what_a_consumer_got_whose_start_it_has_not_yet_seen(class
         until(lambda: consumer.keep_alive([]) or stranger.depth(name) == 2040 - 1 - 41 - 1)
 
 
+def test_changes_in_quick_succession_do_not_crash_the_brokers_channel(classic, name):
+    for _ in range(10):
+        with contextlib.closing(classic.consume(filled(classic, name, 1), 4096)) as consumer:
+            for size in (1024, 256, 64, 16, 4, 1):
+                consumer.resize(size)
+            consumer.ack(take(consumer, 1))
+            until(lambda c=consumer: c.keep_alive([]) or c._link.cancelled == _window._tag(5))
+
+
 def test_a_quorum_queue_gets_no_message_back_twice(broker, stranger, name):
     adapter = broker._adapter
     route = filled(adapter, name, 20)
@@ -109,6 +118,19 @@ def test_a_release_before_a_close_counts_once(broker, name):
         time.sleep(0.1)  # Enough for a nack to bring them here again.
     with contextlib.closing(adapter.consume(route, 10)) as consumer:
         assert [delivery.redeliveries for delivery in take(consumer, 3)] == [1, 1, 1]
+
+
+def test_acks_between_a_large_release_and_a_close_are_not_lost(broker, stranger, name, monkeypatch):
+    monkeypatch.setattr(_consumer, "_ACK_GRACE", 2.0)  # For a loaded machine.
+    route = filled(broker._adapter, name, 300)
+    with contextlib.closing(broker._adapter.consume(route, 300)) as consumer:
+        taken = take(consumer, 300)
+        consumer.release(taken[2:])
+        consumer.ack(taken[:2])
+    filled(broker._adapter, name, 1)
+    with contextlib.closing(broker._adapter.consume(route, 400)) as consumer:
+        assert sorted(numbers(take(consumer, 299))) == [0, *range(2, 300)]
+        assert not consumer.receive(1, 0.1)
 
 
 def test_a_full_worker_is_a_consumer_again_after_a_short_rest(classic, stranger, name, monkeypatch):

@@ -35,7 +35,6 @@ from redeliver_kombu.rabbitmq._turns import Memory
 from redeliver_kombu.rabbitmq._window import may_replace_consumer
 
 _HEADERS_SIZE = 120 * 2**10  # All properties share one frame of 128 KiB.
-_SAFE_DELIVERY_LIMIT = 10
 _BROKERS_ROOM = 2048  # For the headers that RabbitMQ adds on the way: other clients refuse an oversized frame.
 
 
@@ -121,16 +120,15 @@ class RabbitMQAdapter(Adapter):
         source = self._topology.source(route)
         # A stop counts against every message in the window, and so does a message's return from it.
         limits = self._limits[source.queue] = Limits() if route.guarded else self._inspector.limits(source)
-        is_safe = limits.returns >= _SAFE_DELIVERY_LIMIT
         # An ordered message gets no fresh copy, so its count only ever rises.
-        may_leave = limits.returns >= _names.NO_DELIVERY_LIMIT if route.ordered else is_safe
+        may_leave = limits.returns >= _names.NO_DELIVERY_LIMIT if route.ordered else limits.are_safe
         # Only closing could change the window of a single active consumer. An ordered one's is deep from the start.
         may_replace = may_replace_consumer(self._links, source, ordered=route.ordered)
         return attrs.evolve(
             self.capabilities,
             counts_deliveries=source.is_quorum,
-            resizes=is_safe and (route.ordered or (may_replace and not limits.returns_are_a_guess)),
-            hands_back=is_safe and may_replace,
+            resizes=limits.are_safe and (route.ordered or (may_replace and not limits.returns_are_a_guess)),
+            hands_back=limits.are_safe and may_replace,
             stays_while_paused=not may_leave,
             needs_consumer=not limits.outlasts_its_consumers,
         )
@@ -158,8 +156,8 @@ class RabbitMQAdapter(Adapter):
     def consume(self, route: Route, prefetch: int) -> Consumer:
         source = self._topology.source(route)
         memory = self._turns.setdefault(source.queue, Memory())
-        seen = self._limits.get(source.queue, Limits()).policy_is_seen
-        return RabbitMQConsumer(self._links, self._admin, source, prefetch, route.ordered, memory, policy_is_seen=seen)
+        limits = self._limits.get(source.queue) or self._inspector.limits(source)
+        return RabbitMQConsumer(self._links, self._admin, source, limits, prefetch, route.ordered, memory)
 
     def read_record(self, route: Route, record: object) -> Delivery:
         return _records.read_record(record)

@@ -13,6 +13,7 @@ from redeliver.adapter import Backlog, Consumer, Delivery, Waker
 from redeliver_kombu.rabbitmq import _client, _turns
 from redeliver_kombu.rabbitmq._admin import Admin
 from redeliver_kombu.rabbitmq._backlog import Lookout
+from redeliver_kombu.rabbitmq._inspector import Limits
 from redeliver_kombu.rabbitmq._link import MOST_BYTES, Link
 from redeliver_kombu.rabbitmq._links import Links
 from redeliver_kombu.rabbitmq._messages import read_delivery
@@ -33,11 +34,10 @@ class RabbitMQConsumer(Consumer):
         links: Links,
         admin: Admin,
         source: Source,
+        limits: Limits,
         prefetch: int,
         ordered: bool,
         memory: _turns.Memory,
-        *,
-        policy_is_seen: bool,
     ) -> None:
         link = links.open(f"consumer of {source.queue}")
         self.keep_alive_interval = min(2 * link.tick, 5.0)
@@ -55,7 +55,7 @@ class RabbitMQConsumer(Consumer):
         self._released: list[int] = []
         self._kept: list[Delivery] = []
         """Released, but the queue might drop them. They stay in `_held`, and are received again."""
-        self._trial = Trial(link, source.queue, is_needed=source.may_be_quorum and not policy_is_seen)
+        self._trial = Trial(link, source, limits)
         self._window = Window(link, source, prefetch, self._held, self._trial)
         self._ordered = ordered
         self._may_replace = may_replace_consumer(links, source, ordered=ordered)
@@ -95,7 +95,8 @@ class RabbitMQConsumer(Consumer):
     def ack(self, deliveries: Sequence[Delivery]) -> None:
         tags = self._let_go([delivery.receipt.tag for delivery in deliveries])
         with self._link as link:
-            self._unsent |= dict.fromkeys(self._trial.ack_stand_ins(tags), time.monotonic())
+            self._acked_at = time.monotonic()
+            self._unsent |= dict.fromkeys(self._trial.ack_stand_ins(tags), self._acked_at)
             self._send_acks(link)
             self._window.tend()
 
@@ -223,8 +224,8 @@ class RabbitMQConsumer(Consumer):
         """A channel holds back acks while a quorum queue is busy, and drops them if it is closed meanwhile."""
         if not (self._window.is_open and self._source.may_be_quorum):
             return
-        if self._ordered:  # A cancel would let the next consumer start too soon, and shuffle what goes back.
+        if not self._ordered:  # A cancel would let the next consumer start too soon, and shuffle what goes back.
+            self._window.close()
+        if self._ordered or self._window.rests:  # Only the cancel of a consumer waits for the queue.
             while (left := self._acked_at + _ACK_GRACE - time.monotonic()) > 0:
                 link.poll(left)
-        else:
-            self._window.close()

@@ -26,6 +26,7 @@ log = logging.getLogger("redeliver.rabbitmq")
 _STATISTICS_LAG = 15.0
 _ARGUMENTS_KEPT = 300.0
 _SHORTEST_WAIT_SOUGHT = 2.0
+_SAFE_DELIVERY_LIMIT = 10
 _TWINS = (None, _names.NO_SUBSCRIPTION)
 
 
@@ -39,6 +40,11 @@ class Limits:
     returns_are_a_guess: bool = True
     policy_is_seen: bool = False
     outlasts_its_consumers: bool = False
+
+    @property
+    def are_safe(self) -> bool:
+        """Whether messages may go back, as far as can be seen."""
+        return self.returns >= _SAFE_DELIVERY_LIMIT
 
 
 class Inspector:

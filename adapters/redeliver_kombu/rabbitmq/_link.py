@@ -57,8 +57,8 @@ class Link:
         self.inbox: deque[Content] = deque()
         self.confirms: list[tuple[int, bool, bool]] = []
         """Each has the number of a publish, whether it covers those before, and whether the broker took them."""
-        self.cancelled = ""
-        """The highest tag whose cancel the broker has answered."""
+        self.started = self.cancelled = ""
+        """The highest tags whose consume and whose cancel the broker has answered."""
         self.heard_at = -math.inf
         """When more than a heartbeat last arrived."""
         self.blocked: str | None = None
@@ -267,7 +267,9 @@ class Link:
             log.info("RabbitMQ at %s takes messages again", self.node)
             self.blocked = None
         elif name not in _SELDOM_AWAITED or not self.channel.is_closing:  # Or py-amqp would log a warning.
-            if name == amqp.spec.Basic.CancelOk:
+            if name == amqp.spec.Basic.ConsumeOk:
+                self.started = max(self.started, payload[5:].decode())
+            elif name == amqp.spec.Basic.CancelOk:
                 # The answer for a tag that has no consumer can overtake an earlier one.
                 self.cancelled = max(self.cancelled, payload[5:].decode())
             self._methods.append((channel, name, payload))

@@ -26,6 +26,7 @@ MOST_PREFETCH = 2**16 - 1
 _MOST_KEPT, _MOST_READ_AHEAD = 32 * 2**20, 512 * 2**20
 _READ_INTERVAL = _LONGEST_REST = 9.0
 _LONGEST_ANSWER = 10.0
+_MOST_UNTRIED = 32  # With less, a worker might never catch up with a time to live, which fails each trial.
 _SLOW, _PERIODS_TO_DRAIN = 0.4, 5  # Handlers are slow if the wider window would last them for more periods.
 
 
@@ -41,7 +42,7 @@ class Window:
         self._last_outside = 0
         self._wide_number = self._wide_size = 0  # Of the consumers that were replaced by smaller ones.
         self._shed_at, self._settled = math.inf, 0
-        self._read_at = time.monotonic()
+        self._read_at = self._settled_at = time.monotonic()
         self._rests_until: float | None = None  # Meanwhile there is no consumer.
         self._last_cancel = "", math.inf  # Its tag, and when it was sent.
 
@@ -54,6 +55,10 @@ class Window:
         link, (tag, sent_at) = self._link, self._last_cancel
         return link.cancelled < tag and time.monotonic() > max(sent_at, link.heard_at) + _LONGEST_ANSWER
 
+    @property
+    def rests(self) -> bool:
+        return self._rests_until is not None
+
     def open(self) -> None:
         self._link.channel.basic_qos(0, self.size, False)
         self._link.channel.basic_consume(self._source.queue, _tag(self._number))
@@ -65,7 +70,7 @@ class Window:
             self._link.wait()
 
     def settled(self, tags: Collection[int]) -> None:
-        self._settled += len(tags)
+        self._settled, self._settled_at = self._settled + len(tags), time.monotonic()
         if self._outside:
             self._outside -= sum(tag <= self._last_outside for tag in tags)
 
@@ -73,21 +78,31 @@ class Window:
         """Narrow it now. It widens once messages are missed, or else each change would bring more of them."""
         self._wanted = min(wanted, MOST_PREFETCH)
         self._next_size = min(wanted + wanted // 4, MOST_PREFETCH)
-        if 2 * self._next_size <= self.size and self._rests_until is None and not self._trial.is_pending:
+        if 2 * self._next_size <= self.size and not self.rests and not self._trial.is_pending:
             self._wide_number, self._wide_size = self._number, max(self._wide_size, self.size)
             self._shed_at, self._settled = min(self._shed_at, time.monotonic() + _SLOW), 0
             self._replace(self._next_size)
 
     def widen(self, limit: int) -> None:
         """The inbox is empty, and the engine has room for `limit` messages."""
-        room = self.size - (len(self._held) - self._outside)
-        is_too_narrow = self._wanted > self.size + self._outside
-        if self._trial.is_pending or (is_too_narrow and not self._trial.has_passed and self._rests_until is None):
-            self._trial.begin()
-        elif is_too_narrow or self._rests_until is not None:
+        trial, held = self._trial, self._held
+        tried = sum(tag > self._last_outside and tag in held for tag in trial.tags)
+        room = self.size - (len(held) - self._outside - tried)
+        is_too_narrow, is_full = self._wanted > self.size + self._outside, limit > 0 and room <= 0
+        # Fresh messages must pass those that only wait.
+        is_crowded = is_full or min(limit, self.size) - room > self.size // 2
+        if self.rests:
             self._replace(self._next_size)
-        elif (limit and room <= 0) or min(limit, self.size) - room > self.size // 2:
-            self._replace(self.size)  # Fresh messages must pass those that only wait.
+        elif not (is_too_narrow or is_crowded or trial.is_pending):
+            return
+        elif trial.has_passed:
+            self._replace(self._next_size if is_too_narrow else self.size)
+        else:
+            trial.begin()
+            if is_full and not trial.is_open:  # Nothing is on its way to a full consumer, so its cancel returns none.
+                size = max(self.size, min(self._next_size, _MOST_UNTRIED))
+                if size > self.size or not is_too_narrow or time.monotonic() >= self._settled_at + _SLOW:
+                    self._replace(size)
 
     def waited(self, seconds: float) -> None:
         """A slow broker must not be taken for slow handlers."""
@@ -100,7 +115,7 @@ class Window:
         """
         if self._trial.is_pending:
             return
-        if self._source.outlasts_its_consumers and self._rests_until is None:
+        if self._source.outlasts_its_consumers and not self.rests:
             self._wide_number, self._wide_size = self._number, max(self._wide_size, self.size)
             self._rests_until = time.monotonic() + _LONGEST_REST
             self._cancel(_tag(self._number))
@@ -160,6 +175,8 @@ class Window:
             _move_to_disk(link.inbox)
 
     def _cancel(self, tag: str) -> None:
+        if self._link.started < tag:  # RabbitMQ's channel crashes if a cancel overtakes its answer to the consume.
+            self._link.catch_up()
         _client.cancel(self._link.channel, tag)
         self._last_cancel = tag, time.monotonic()
 
