@@ -133,6 +133,7 @@ class PulsarBrowser(Browser):
                         raise _interrupted()
                     _binding.acknowledge_async(consumer, letter.receipt.message, results.put)
                 self._removed_from.add(letter.receipt.feed)
+                self._partitions[letter.receipt.feed].note_removal(letter.receipt.message)
         self.still_readable = (
             f"redeliver no longer shows the purged letters, but a Pulsar reader can still get them from "
             f"{self._plan.dead_letters.topic} until the broker deletes their ledger, which needs all of it to be acked "
@@ -140,6 +141,19 @@ class PulsarBrowser(Browser):
         )
         if not all_succeed(results, len(letters), self._connection.settings.timeout):
             raise _interrupted()
+
+    def count_kept(self) -> int:
+        """A broker that keeps no acks for part of a batch still confirms them, so only a second look shows it."""
+        kept = 0
+        with suppress(Busy), translated(self._connection.settings, self._action):  # Another pass may get in first.
+            for partition in self._partitions.values():
+                kept += partition.count_kept()
+        if kept:
+            self.truncated = (
+                f"Pulsar kept {kept:,} of the removed letters, which came in batches; "
+                "turn on the broker's acknowledgmentAtBatchIndexLevelEnabled, or take all letters in one quick pass"
+            )
+        return kept
 
     def close(self) -> None:
         self.has_letters = False
@@ -162,8 +176,10 @@ class _Partition:
         self.feed, self._admin, self._patience = feed, admin, patience
         self.held_back = False
         self._seen = (-1, -1, -1)
-        self._entries = self._messages = 0
+        self._entries = self._messages = self._removed = 0
+        self._took_from_a_batch = False
         with feed.open() as self._consumer:
+            self._first_consumer = self._consumer
             started = time.monotonic()
             self._last = _position(self._consumer.get_last_message_id())
         self._round_trip = time.monotonic() - started
@@ -184,6 +200,21 @@ class _Partition:
                 if not renewed:  # the client reconnected by itself, and acks may be lost
                     raise _interrupted()
         return None
+
+    def note_removal(self, message: Any) -> None:
+        self._removed += 1
+        self._took_from_a_batch |= message.message_id().batch_index() >= 0
+
+    def count_kept(self) -> int:
+        """The client acks a batch as a whole only if one consumer has read and acked all of it."""
+        left = self._messages - self._removed
+        took_all = not left and self._seen >= self._last and not self.feed.has_left(self._first_consumer)
+        if took_all or not self._took_from_a_batch:
+            return 0
+        self.feed.renew()
+        again = _Partition(self.feed, self._admin, self._patience)
+        again._last = self._seen
+        return max(0, sum(_position(each.message_id()) <= self._seen for each in iter(again.next, None)) - left)
 
     def has_begun_again(self) -> bool:
         """Where the client can't ask for receipts, this is the only trace of lost acks. It uses up a letter."""

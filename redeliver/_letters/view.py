@@ -363,6 +363,7 @@ class DeadLetters:
             with contextlib.closing(self._adapter.browse(self._route)) as browser:
                 yield browser, tally
                 before = browser.truncated
+                self._kept += getattr(browser, "count_kept", int)()
             if browser.truncated != before:  # Closing finishes the removals, and may find that some failed.
                 self.truncated = browser.truncated
             self.truncated = self.truncated or tally.missed()

@@ -50,7 +50,7 @@ def test_a_pass_that_reached_its_limit_is_complete(cli, faulty):
 def test_letters_that_the_broker_keeps_are_sent_once(cli, faulty):
     result = cli.run("dlq", "redrive", "orders", **faulty("keeps letters"))
     assert (result.returncode, "deleting is refused" in result.stderr) == (1, True)
-    assert "3 more may be sent and still be letters" in result.stderr
+    assert "3 may be sent and still be letters" in result.stderr
     assert [(row["ready"], row["dead"]) for row in cli.json("status")["sources"]] == [(3, 3)]
 
 

@@ -8,8 +8,10 @@ import pytest
 import redeliver
 import testbed
 from redeliver import BrokerUnavailable
+from redeliver._letters.view import redrive_carefully
 from redeliver_pulsar import _binding
 from redeliver_pulsar._feed import Feed
+from tests.pulsar.support import succeeding
 from tests.pulsar.tampering import Tamperer
 from tests.pulsar.test_dead_letters import write_letters
 from tests.waiting import until
@@ -105,6 +107,47 @@ def test_a_connection_that_breaks_as_the_pass_closes_brings_no_letter_back(
 @pytest.mark.broker("pulsar-4.0")
 def test_a_broker_that_keeps_no_acks_for_part_of_a_batch_still_confirms_them(broker, client, topic):
     broker.declare(topic)
-    write_letters(client, topic, 2 * BATCH, batching_enabled=True, batching_max_publish_delay_ms=60_000)
+    write_one_batch(client, topic, 2 * BATCH)
     letters = broker.dead_letters(topic)
     assert (letters.purge(), letters.truncated, list(letters)) == (2 * BATCH, None, [])
+
+
+def is_odd(letter):
+    return int(letter.message.headers["number"]) % 2
+
+
+def write_one_batch(client, topic, count):
+    write_letters(client, topic, count, batching_enabled=True, batching_max_publish_delay_ms=60_000)
+
+
+@pytest.mark.parametrize(
+    "keeps", [pytest.param(True, marks=pytest.mark.broker("pulsar-4.0")), False], ids=["4.0", "batch-index acks"]
+)
+@pytest.mark.parametrize("part", [{"where": is_odd}, {"limit": BATCH}], ids=["filter", "limit"])
+def test_a_pass_tells_of_letters_that_stay_with_the_rest_of_their_batch(broker, client, topic, keeps, part):
+    broker.declare(topic)
+    write_one_batch(client, topic, 2 * BATCH)
+    letters = broker.dead_letters(topic)
+    letters.purge(**part)
+    assert f"kept {BATCH} of" in letters.truncated if keeps else letters.truncated is None
+    assert len(list(letters)) == (2 * BATCH if keeps else BATCH)
+
+
+@pytest.mark.broker("pulsar-4.0")
+def test_so_does_one_that_subscribed_again_in_the_middle_of_a_batch(broker, client, topic, monkeypatch):
+    feeds, subscribe = set(), Feed._subscribe
+    monkeypatch.setattr(Feed, "_subscribe", lambda feed: feeds.add(feed) or subscribe(feed))
+    broker.declare(topic)
+    write_one_batch(client, topic, 2 * BATCH)
+    letters = broker.dead_letters(topic)
+    letters.purge(on_progress=lambda _: [feed.renew() for feed in feeds])
+    assert f"kept {2 * BATCH} of" in letters.truncated
+
+
+@pytest.mark.broker("pulsar-4.0")
+def test_a_careful_redrive_does_not_send_such_letters_again(broker, client, topic):
+    broker.declare(topic)
+    write_one_batch(client, topic, 20)
+    with broker.worker(topic, succeeding()):
+        report = redrive_carefully(broker.dead_letters(topic))
+    assert (report.state, report.sent) == ("unsure", 10)

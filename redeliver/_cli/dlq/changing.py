@@ -89,7 +89,7 @@ class Change:
         if gone > 0:
             warn(f"another redrive or purge took {gone:,} first; those may have been handled", "note", "dim")
         if kept := self._kept:
-            warn(f"{kept:,} more may be sent and still be letters; another redrive would deliver those twice")
+            warn(f"{kept:,} may be sent and still be letters; another redrive would deliver those twice")
         self.check()
 
     def note_choice(self, is_wanted: bool) -> bool:
