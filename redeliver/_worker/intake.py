@@ -19,7 +19,7 @@ _WIND_DOWN, _NEXT_WIND_DOWN = 2.0, 30.0
 
 
 class Intake:
-    """The pump owns it. With an explicit prefetch, or an adapter that can't follow, it does nothing."""
+    """The pump owns it. With an explicit prefetch, or a window that can't safely change, it does nothing."""
 
     def __init__(self, config: WorkerConfig, inventory: Inventory, quarantine: Quarantine) -> None:
         self._settings, self._ordered = config.settings, config.route.ordered
@@ -57,7 +57,9 @@ class Intake:
     def opening(self, capabilities: Capabilities, now: float) -> int:
         """The prefetch for a new consumer."""
         settings, self._capabilities = self._settings, capabilities
-        if settings.prefetch is not None or not capabilities.resizes:
+        # A surplus could not go back without being taken for a crash.
+        makes_suspects = capabilities.counts_deliveries and settings.max_crashes == 1 and not self._ordered
+        if settings.prefetch is not None or not capabilities.resizes or makes_suspects:
             self._window, self._inventory.prefetch = None, settings.window
         elif self._window is None:
             self._window = Window(self._inventory, settings.concurrency * settings.batch_size, now)

@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 import tracemalloc
+from unittest import mock
 
 import pytest
 
@@ -256,3 +257,20 @@ def test_an_idle_worker_gets_what_is_behind_a_handler_that_turned_slow(broker_ur
                 until(lambda: len(handled) >= 4000)
             assert worker.health().retried == 0
     assert sorted((int(each.body), each.attempt) for each in handled) == [(n, 1) for n in range(4000)]
+
+
+def test_slow_handlers_make_no_suspects_where_one_return_would_look_like_a_crash(broker, name, tmp_path):
+    handled = []
+
+    def handle(message):
+        handled.append(int(message.body))
+        time.sleep(1 if len(handled) == 500 else 0.0002)
+
+    broker.publish_many(name, [b"%d" % n for n in range(1000)])
+    with (
+        mock.patch.object(broker._adapter, "send_retries", wraps=broker._adapter.send_retries) as copies,
+        broker.worker(name, handle, policy=ONCE, max_crashes=1, state_dir=tmp_path),
+    ):
+        until(lambda: len(handled) >= 1000)
+    assert copies.call_count == 0
+    assert handled == list(range(1000))
