@@ -301,6 +301,10 @@ class Browser(abc.ABC):
     def remove(self, letters: Sequence[Delivery]) -> int | None:
         """Delete these letters of the latest batch. If another pass took some first, return how many this one took."""
 
+    def count_kept(self) -> int:
+        """How many removed letters are still there; if any are, set `truncated` too. It comes last before `close`."""
+        return 0
+
     @abc.abstractmethod
     def close(self) -> None:
         """Finish the removals and leave the rest for the next reader."""
