@@ -85,24 +85,17 @@ class Window:
 
     def widen(self, limit: int) -> None:
         """The inbox is empty, and the engine has room for `limit` messages."""
-        trial, held = self._trial, self._held
-        tried = sum(tag > self._last_outside and tag in held for tag in trial.tags)
-        room = self.size - (len(held) - self._outside - tried)
-        is_too_narrow, is_full = self._wanted > self.size + self._outside, limit > 0 and room <= 0
-        # Fresh messages must pass those that only wait.
+        room, is_too_narrow = self._room(), self._wanted > self.size + self._outside
+        is_full = limit > 0 and room <= 0
         is_crowded = is_full or min(limit, self.size) - room > self.size // 2
-        if self.rests:
+        if self.rests or (is_too_narrow and self._trial.has_passed):
             self._replace(self._next_size)
-        elif not (is_too_narrow or is_crowded or trial.is_pending):
-            return
-        elif trial.has_passed:
-            self._replace(self._next_size if is_too_narrow else self.size)
-        else:
-            trial.begin()
-            if is_full and not trial.is_open:  # Nothing is on its way to a full consumer, so its cancel returns none.
-                size = max(self.size, min(self._next_size, _MOST_UNTRIED))
-                if size > self.size or not is_too_narrow or time.monotonic() >= self._settled_at + _SLOW:
-                    self._replace(size)
+        elif is_crowded and self._trial.has_passed:
+            self._replace(self.size)  # Fresh messages must pass those that only wait.
+        elif is_too_narrow or is_crowded or self._trial.is_pending:
+            self._trial.begin()
+            if is_full and not self._trial.is_open:
+                self._widen_untried(is_too_narrow=is_too_narrow)
 
     def waited(self, seconds: float) -> None:
         """A slow broker must not be taken for slow handlers."""
@@ -130,6 +123,18 @@ class Window:
             settled, self._settled, self._shed_at = self._settled, 0, now + _SLOW
             if settled * _PERIODS_TO_DRAIN < self._wide_size:
                 self._shed()
+
+    def _room(self) -> int:
+        """In the current consumer's window."""
+        tried = sum(tag > self._last_outside and tag in self._held for tag in self._trial.tags)
+        return self.size - (len(self._held) - self._outside - tried)
+
+    def _widen_untried(self, *, is_too_narrow: bool) -> None:
+        """The consumer must be full. Then nothing is on its way to it, so its cancel returns none."""
+        size = max(self.size, min(self._next_size, _MOST_UNTRIED))
+        only_waits = not is_too_narrow or time.monotonic() >= self._settled_at + _SLOW
+        if size > self.size or only_waits:
+            self._replace(size)
 
     def _shed(self) -> None:
         """Give back what a wider window has brought, and the engine has not taken."""
