@@ -7,10 +7,12 @@ question to a coordinator is under way. And if the close runs on one of them, li
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 import confluent_kafka
 import confluent_kafka.admin
@@ -48,14 +50,29 @@ def outwait_the_end(member: confluent_kafka.Consumer, topic: str) -> None:
 
 
 class _ClosedAside:
-    """For a client that threads share. Else whichever drops it last, or collects garbage, would close it."""
+    """Else whichever thread drops it last, or collects garbage, would close it."""
 
-    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_finalizing():  # A new thread would never run.
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._pid = os.getpid()
+        super().__init__(settings)  # type: ignore[call-arg]
+
+    def end(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if is_finalizing():  # Starting a thread would never return.
+            return
+        if self._pid == os.getpid():
             close_aside(self._close)
+            return
+        # A forked child lacks the client's threads, and its own get their ids. So it must not even free the client.
+        with contextlib.suppress(ImportError):
+            import ctypes
+
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+    __del__ = end
 
     def _close(self) -> None:
-        raise NotImplementedError
+        with contextlib.suppress(KafkaException):  # A fatal error, which is of no more use to anyone.
+            self.close()  # type: ignore[attr-defined]
 
 
 class AdminClient(_ClosedAside, confluent_kafka.admin.AdminClient):
@@ -64,6 +81,8 @@ class AdminClient(_ClosedAside, confluent_kafka.admin.AdminClient):
 
 
 class Producer(_ClosedAside, confluent_kafka.Producer):
-    def _close(self) -> None:
-        with contextlib.suppress(KafkaException):  # A fatal error, which its records have been told of.
-            self.close()
+    pass
+
+
+class Consumer(_ClosedAside, confluent_kafka.Consumer):
+    """For one that joins no group."""

@@ -7,6 +7,7 @@ import functools
 import itertools
 import logging
 import random
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -42,7 +43,8 @@ class _Client:
 
     def close(self) -> None:
         self.ended.set()
-        self._thread.join()
+        if not sys.is_finalizing():  # The thread can't run then.
+            self._thread.join()
 
     def _report(self, first_topic: str) -> None:
         # The client asks for its producer id after an answer from a proper node, or else only half a second later.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping
 
-import confluent_kafka
 from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 
 from redeliver import BrokerUnavailable
@@ -25,7 +24,7 @@ class Reader:
         self._topic = topic
         self._doing = f"read the topic {topic!r}"
         self._troubles = _errors.Troubles(self._doing, settings)
-        self._client: confluent_kafka.Consumer | None = None
+        self._client: _clients.Consumer | None = None
 
     def read(self, limit: int, *, follow: bool = False) -> list[Message]:
         """The next records, or none at the end. With `follow`, one that was written after the end is returned too."""
@@ -50,17 +49,11 @@ class Reader:
         """A later `read` goes on from the same positions."""
         client, self._client = self._client, None
         if client is not None:
-            _clients.close_aside(lambda: self._close(client))
+            client.end()
 
-    def _close(self, client: confluent_kafka.Consumer) -> None:
-        try:
-            client.close()
-        except KafkaException as error:
-            self._troubles(error.args[0])
-
-    def _open(self) -> confluent_kafka.Consumer:
+    def _open(self) -> _clients.Consumer:
         if self._client is None:
-            self._client = self._settings.consumer(confluent_kafka.Consumer, self._group, error_cb=self._troubles)
+            self._client = self._settings.consumer(_clients.Consumer, self._group, error_cb=self._troubles)
             self._client.list_topics(self._topic, self._settings.timeout)  # Or else it looks a second later.
             self._client.assign([TopicPartition(self._topic, *place) for place in self.positions.items()])
         return self._client

@@ -8,7 +8,6 @@ import time
 
 from confluent_kafka import (
     OFFSET_BEGINNING,
-    Consumer,
     ConsumerGroupTopicPartitions,
     KafkaError,
     KafkaException,
@@ -21,7 +20,7 @@ import testbed
 from redeliver import Message, RedeliveryPolicy
 from redeliver.adapter import Route
 from redeliver_kafka import KafkaAdapter
-from redeliver_kafka._clients import AdminClient, Producer, close_aside
+from redeliver_kafka._clients import AdminClient, Consumer, Producer
 from tests.waiting import until
 
 QUICK = {"session.timeout.ms": 3000}
@@ -43,7 +42,11 @@ class Native:
         self.admin = AdminClient(self.settings)
 
     def topics(self):
-        return self.admin.list_topics(timeout=30).topics
+        return until(self._metadata).topics
+
+    def _metadata(self):
+        with contextlib.suppress(KafkaException):  # The question may go to a node that has just been killed.
+            return self.admin.list_topics(timeout=5)
 
     def create(self, topic, partitions=1, **config):
         config = {name.replace("_", "."): str(value) for name, value in config.items()}
@@ -94,7 +97,7 @@ class Native:
             else:
                 assert record.error().code() == KafkaError._PARTITION_EOF
                 partitions.discard(record.partition())
-        close_aside(consumer.close)
+        consumer.end()
         return records
 
     def spans(self, topic):

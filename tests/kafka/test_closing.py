@@ -15,7 +15,7 @@ from redeliver_kafka import KafkaAdapter, _clients
 from redeliver_kafka._producer import Producer
 from redeliver_kafka._reader import Reader
 from redeliver_kafka._settings import Settings
-from tests.kafka.support import consuming
+from tests.kafka.support import buried, consuming
 from tests.waiting import until
 
 pytestmark = pytest.mark.broker("kafka")
@@ -87,6 +87,7 @@ def test_the_garbage_collector_goes_on_although_a_client_does_not_close(broker_u
     assert returns(lambda: holder.clear() or gc.collect())
 
 
+@pytest.mark.everywhere
 def test_a_producer_closes_although_its_client_does_not(settings, hold, topic):
     producer = Producer(settings)
     producer._client(topic, "batched")
@@ -94,6 +95,7 @@ def test_a_producer_closes_although_its_client_does_not(settings, hold, topic):
     assert returns(producer.close)
 
 
+@pytest.mark.everywhere
 def test_a_reader_closes_although_its_client_does_not(settings, hold, topic):
     reader = Reader(settings, "group", topic, {0: range(1)})
     with pytest.raises(redeliver.RedeliverError):  # This broker takes no tokens.
@@ -103,29 +105,85 @@ def test_a_reader_closes_although_its_client_does_not(settings, hold, topic):
 
 
 ON_ITS_OWN_THREAD = """
-import sys, threading
+import queue, sys, threading
 from redeliver_kafka import KafkaAdapter, _clients
 
 _clients._PATIENCE = 0.1
-adapter, closed = KafkaAdapter(sys.argv[1]), threading.Event()
+adapter, closed = KafkaAdapter(sys.argv[1]), queue.Queue()
 
 def close(_):
-    if threading.current_thread() is not threading.main_thread() and not closed.is_set():
+    if threading.current_thread() is threading.main_thread():  # The answer had come already.
+        closed.put(False)
+    else:
         asked.wait()
         adapter.close()
-        closed.set()
+        closed.put(True)
 
-while not closed.is_set():
+while True:
     asked = threading.Event()
     adapter._admin._client.describe_cluster().add_done_callback(close)
     asked.set()
-    closed.wait(10)
+    if closed.get():
+        break
 """
 
 
 def test_a_client_that_is_dropped_on_its_own_thread_does_not_kill_the_process(broker_url):
     """The garbage collector runs on any thread that runs Python, such as the one that delivers a client's answers."""
     assert subprocess.run([sys.executable, "-c", ON_ITS_OWN_THREAD, broker_url], timeout=120).returncode == 0
+
+
+UNFINISHED = """
+import sys, redeliver
+
+url, topic = sys.argv[1:]
+
+def browse():
+    with redeliver.connect(url) as broker:
+        broker.publish(topic, b"")
+        yield from broker.dead_letters(topic)
+
+letters = browse()
+next(letters)
+"""
+
+
+def test_a_program_ends_quietly_with_its_clients_in_use(broker_url, broker, native, topic):
+    """The interpreter closes the generator as it ends, when no other thread can run."""
+    buried(broker, native, topic, 2)
+    ended = subprocess.run([sys.executable, "-c", UNFINISHED, broker_url, topic], capture_output=True, timeout=60)
+    assert (ended.returncode, ended.stderr) == (0, b"")
+
+
+FORKING = """
+import gc, os, signal, sys, threading
+from redeliver_kafka import KafkaAdapter, _clients
+from redeliver_kafka._reader import Reader
+
+url, topic = sys.argv[1:]
+_clients._PATIENCE = 120
+gc.disable()
+adapter = KafkaAdapter(url)
+reader = Reader(adapter._settings, "group", topic, {0: range(1)})
+reader.read(1)
+adapter.cycle = adapter
+del adapter
+for threads in range(12):  # A child's threads get the ids that the clients' threads had.
+    if not os.fork():
+        signal.alarm(30)
+        for _ in range(threads):
+            threading.Thread(target=threading.Event().wait, daemon=True).start()
+        gc.collect()
+        reader.close()
+        sys.exit()
+    assert os.wait()[1] == 0
+"""
+
+
+def test_a_forked_child_leaves_its_parents_clients_alone(broker_url, native, topic):
+    native.create(topic)
+    native.write(topic, b"")
+    assert subprocess.run([sys.executable, "-c", FORKING, broker_url, topic], timeout=120).returncode == 0
 
 
 LEAVING = """
@@ -151,6 +209,7 @@ for turn in range(20):
 """
 
 
+@pytest.mark.everywhere
 def test_leaving_just_as_a_rebalance_begins_does_not_freeze_the_process(broker_url, native, topic):
     """It is a race, which a plain close loses once in some hundreds of times."""
     native.create(topic)
@@ -177,7 +236,7 @@ def test_a_closing_members_callback_returns_only_when_the_race_is_over(broker_ur
 
     monkeypatch.setattr(confluent_kafka, "Consumer", Watched)
     monkeypatch.setattr(_clients, "_ENDS_WITHIN", 60)
-    with consuming(broker_url, topic) as consumer:
+    with consuming(broker_url, topic, **{"session.timeout.ms": 120_000}) as consumer:
         member = consumer._member
         until(lambda: consumer.receive(1, 0.05) or member.serving)
         found.clear()
