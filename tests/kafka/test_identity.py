@@ -19,7 +19,7 @@ def copy(record, *, sealed=True, **changes):
 
 def handled(broker, native, topic, *records):
     calls = Calls()
-    native.create(topic)
+    native.create(topic, retention_ms=-1)  # Some records are dated 1970.
     native.write(topic, *records)
     with broker.worker(topic, calls):
         return calls.wait(len(records))

@@ -39,9 +39,10 @@ def test_a_message_is_not_blamed_for_the_size_of_another_threads(broker_url, nat
 
 def test_an_outage_is_the_destinations_fault_and_its_cause_is_told(server, native, topic, caplog):
     native.create(topic)
-    with proxy_to(server) as proxy, contextlib.closing(KafkaAdapter(proxy.url, timeout=2)) as adapter:
-        until(lambda: adapter.send(topic, [outgoing(b"body")]) == [None])
-        proxy.cut()
+    with contextlib.ExitStack() as stack:
+        with proxy_to(server) as proxy:  # It must refuse: the client reports no error if it is reset after it connects.
+            adapter = stack.enter_context(contextlib.closing(KafkaAdapter(proxy.url, timeout=2)))
+            until(lambda: adapter.send(topic, [outgoing(b"body")]) == [None])
         (error,) = adapter.send(topic, [outgoing(b"body")])
     assert (type(error), error.at_fault) == (PublishUnknown, "destination")
     assert f"127.0.0.1:{server.ports['proxy']}" in str(error)
