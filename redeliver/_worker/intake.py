@@ -19,7 +19,7 @@ _WIND_DOWN, _NEXT_WIND_DOWN = 2.0, 30.0
 
 
 class Intake:
-    """The pump owns it. With an explicit prefetch, or a window that can't safely change, it does nothing."""
+    """The pump owns it. With an explicit prefetch, or an adapter that can't follow, it does nothing."""
 
     def __init__(self, config: WorkerConfig, inventory: Inventory, quarantine: Quarantine) -> None:
         self._settings, self._ordered = config.settings, config.route.ordered
@@ -57,9 +57,7 @@ class Intake:
     def opening(self, capabilities: Capabilities, now: float) -> int:
         """The prefetch for a new consumer."""
         settings, self._capabilities = self._settings, capabilities
-        # A surplus could not go back without being taken for a crash.
-        makes_suspects = capabilities.counts_deliveries and settings.max_crashes == 1 and not self._ordered
-        if settings.prefetch is not None or not capabilities.resizes or makes_suspects:
+        if settings.prefetch is not None or not capabilities.resizes:
             self._window, self._inventory.prefetch = None, settings.window
         elif self._window is None:
             self._window = Window(self._inventory, settings.concurrency * settings.batch_size, now)
@@ -85,8 +83,7 @@ class Intake:
             return
         inventory, self._lanes_are_busy = self._inventory, running >= self._settings.concurrency
         if self._measures:
-            # An open breaker looks through the messages in hand for one that it has not tried.
-            self._window.look(now, at_least=self._settings.window if tripped else 0)
+            self._look(self._window, now, tripped=tripped)
         if (wanted := self._wanted()) != self._told or now >= self._ask_at:
             self._ask_at = now + _ASK_AGAIN
             self._told, self._fits = wanted, _resize(consumer, wanted) or self._ordered
@@ -107,6 +104,17 @@ class Intake:
             if job.state is State.READY and job.is_untried and self._quarantine.may_release(job, self._capabilities)
         ]
         return spare[max(len(spare) - (self._inventory.counted - self._inventory.prefetch), 0) :]
+
+    def _look(self, window: Window, now: float, *, tripped: bool) -> None:
+        inventory, fixed = self._inventory, self._settings.window
+        if tripped:  # An open breaker looks through the messages in hand for one that it has not tried.
+            window.look(now, at_least=fixed)
+        elif self._capabilities.counts_deliveries and self._settings.max_crashes == 1 and not self._ordered:
+            # A surplus that went back would be taken for a crash. So the window stays modest, and does not narrow.
+            window.look(now, at_least=min(inventory.prefetch, fixed))
+            inventory.prefetch = min(inventory.prefetch, fixed)
+        else:
+            window.look(now)
 
     def _wanted(self) -> int:
         """With room for what only waits. Workers that take turns on an ordered queue may all need the same size."""
