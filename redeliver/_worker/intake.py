@@ -54,6 +54,11 @@ class Intake:
         """Lanes that we leave idle say nothing of the work."""
         return not self.too_deep and (self._lanes_are_busy or not self.outgrown)
 
+    @property
+    def _keeps_surplus(self) -> bool:
+        """A message that went back would be taken for a crash. So the window is modest, and no consumer narrows."""
+        return self._capabilities.counts_deliveries and self._settings.max_crashes == 1 and not self._ordered
+
     def opening(self, capabilities: Capabilities, now: float) -> int:
         """The prefetch for a new consumer."""
         settings, self._capabilities = self._settings, capabilities
@@ -61,6 +66,7 @@ class Intake:
             self._window, self._inventory.prefetch = None, settings.window
         elif self._window is None:
             self._window = Window(self._inventory, settings.concurrency * settings.batch_size, now)
+        self._told = 0
         self._told = self._fitted = self._wanted()
         return self._told
 
@@ -83,7 +89,10 @@ class Intake:
             return
         inventory, self._lanes_are_busy = self._inventory, running >= self._settings.concurrency
         if self._measures:
-            self._look(self._window, now, tripped=tripped)
+            # An open breaker looks through the messages in hand for one that it has not tried.
+            self._window.look(now, at_least=self._settings.window if tripped else 0)
+        if self._keeps_surplus:
+            inventory.prefetch = min(inventory.prefetch, self._settings.window)
         if (wanted := self._wanted()) != self._told or now >= self._ask_at:
             self._ask_at = now + _ASK_AGAIN
             self._told, self._fits = wanted, _resize(consumer, wanted) or self._ordered
@@ -105,24 +114,13 @@ class Intake:
         ]
         return spare[max(len(spare) - (self._inventory.counted - self._inventory.prefetch), 0) :]
 
-    def _look(self, window: Window, now: float, *, tripped: bool) -> None:
-        inventory, fixed = self._inventory, self._settings.window
-        if tripped:  # An open breaker looks through the messages in hand for one that it has not tried.
-            window.look(now, at_least=fixed)
-        elif self._capabilities.counts_deliveries and self._settings.max_crashes == 1 and not self._ordered:
-            # A surplus that went back would be taken for a crash. So the window stays modest, and does not narrow.
-            window.look(now, at_least=min(inventory.prefetch, fixed))
-            inventory.prefetch = min(inventory.prefetch, fixed)
-        else:
-            window.look(now)
-
     def _wanted(self) -> int:
         """With room for what only waits. Workers that take turns on an ordered queue may all need the same size."""
         inventory = self._inventory
         waiting = len(inventory.held) - inventory.counted
         if self._ordered:
             return max(inventory.prefetch, self._settings.window) + max(waiting, MOST_BLOCKED)
-        return inventory.prefetch + waiting
+        return max(inventory.prefetch + waiting, min(self._told, self._settings.window) if self._keeps_surplus else 0)
 
     def _plan_reopening(self, now: float, *, may_reopen: bool) -> None:
         """One long handler must not keep the other lanes idle, so this gives up after a while."""

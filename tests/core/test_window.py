@@ -417,15 +417,16 @@ def test_the_gaps_in_a_trickle_do_not_deepen_the_window_for_the_next_burst(broke
     assert len(held) == 340 and max(held) < 16
 
 
-def test_where_a_return_would_look_like_a_crash_it_starts_small_and_only_grows_a_little(clock):
+@pytest.mark.parametrize("later", [b"", bytes(3 * 2**20)], ids=["small bodies", "large bodies"])
+def test_where_a_return_would_look_like_a_crash_the_consumer_only_grows_and_only_a_little(clock, later):
     def handler(message):
         held.append(worker.health().held)
-        if len(held) == 300:
+        if len(held) == 250:
             clock.advance(2)
 
     held = []
     with connect_with(Watched, clock) as broker:
-        broker.publish_many("q", [""] * 600)
+        broker.publish_many("q", [b""] * 300 + [later] * 30)
         clock.run(worker := broker.worker("q", handler, max_crashes=1))
         assert (held[0], max(held)) == (1, 32)
         assert broker._adapter.sizes == sorted(broker._adapter.sizes)
