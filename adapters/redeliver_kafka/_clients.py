@@ -7,6 +7,7 @@ question to a coordinator is under way. And if the close runs on one of them, li
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import sys
 import threading
@@ -52,21 +53,20 @@ def outwait_the_end(member: confluent_kafka.Consumer, topic: str) -> None:
 class _ClosedAside:
     """Else whichever thread drops it last, or collects garbage, would close it."""
 
+    # The module's names may be gone by the time that the interpreter ends.
+    _getpid, _is_finalizing = os.getpid, sys.is_finalizing
+    _keep = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
+
     def __init__(self, settings: dict[str, Any]) -> None:
         self._pid = os.getpid()
         super().__init__(settings)  # type: ignore[call-arg]
 
-    def end(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if is_finalizing():  # Starting a thread would never return.
-            return
-        if self._pid == os.getpid():
+    def end(self) -> None:
+        if self._pid != self._getpid():
+            # A forked child lacks the client's threads, and its own get their ids. So it must not even free the client.
+            self._keep(self)
+        elif not self._is_finalizing():  # Starting a thread would never return.
             close_aside(self._close)
-            return
-        # A forked child lacks the client's threads, and its own get their ids. So it must not even free the client.
-        with contextlib.suppress(ImportError):
-            import ctypes
-
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     __del__ = end
 

@@ -186,6 +186,41 @@ def test_a_forked_child_leaves_its_parents_clients_alone(broker_url, native, top
     assert subprocess.run([sys.executable, "-c", FORKING, broker_url, topic], timeout=120).returncode == 0
 
 
+FORKING_AT_WORK = """
+import contextlib, os, queue, signal, sys, threading, redeliver
+
+url, topic, work = sys.argv[1:]
+with redeliver.connect(url) as broker, contextlib.ExitStack() as stack:
+    seen = queue.Queue()
+    if work == "pass":
+        letters = iter(broker.dead_letters(topic))
+        next(letters)
+    elif work == "worker":
+        stack.enter_context(broker.worker(topic, seen.put))
+        broker.publish(topic, b"")
+        seen.get(timeout=60)
+    else:
+        stack.enter_context(broker.guard(topic, seen.put, subscription=topic))
+    for threads in range(12):
+        if not os.fork():
+            signal.alarm(30)
+            for _ in range(threads):
+                threading.Thread(target=threading.Event().wait, daemon=True).start()
+            sys.exit()
+        assert os.wait()[1] == 0
+    if work == "pass":
+        assert len(list(letters)) == 1
+"""
+
+
+@pytest.mark.parametrize("work", ["pass", "worker", "guard"])
+def test_a_child_that_is_forked_during_some_work_ends_quietly(broker_url, broker, native, topic, work):
+    buried(broker, native, topic, 2)
+    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", FORKING_AT_WORK, broker_url, topic, work]
+    ended = subprocess.run(command, capture_output=True, timeout=120)
+    assert (ended.returncode, ended.stderr) == (0, b"")
+
+
 LEAVING = """
 import faulthandler, os, sys
 from redeliver.adapter import Route
