@@ -6,6 +6,7 @@ import threading
 import time
 import types
 
+import attrs
 import pytest
 
 import redeliver
@@ -221,3 +222,11 @@ def test_there_is_no_trial_with(way, server, name, monkeypatch):
         with broker.worker(name, handler, policy=ONCE, **arguments):
             handler.wait(300)
     assert begun == []
+
+
+def test_a_guard_of_the_same_queue_does_not_keep_a_worker_from_its_trial(quorum, stranger, name):
+    route = filled(quorum, name, 0)
+    quorum.capabilities_for(route)
+    quorum.capabilities_for(attrs.evolve(route, guarded=True))
+    with waiting_for_a_trial(quorum, stranger, route):
+        assert consumers(stranger, name) == 2

@@ -119,7 +119,9 @@ class RabbitMQAdapter(Adapter):
     def capabilities_for(self, route: Route) -> Capabilities:
         source = self._topology.source(route)
         # A stop counts against every message in the window, and so does a message's return from it.
-        limits = self._limits[source.queue] = Limits() if route.guarded else self._inspector.limits(source)
+        limits = Limits()
+        if not route.guarded:
+            limits = self._limits[source.queue] = self._inspector.limits(source)
         # An ordered message gets no fresh copy, so its count only ever rises.
         may_leave = limits.returns >= _names.NO_DELIVERY_LIMIT if route.ordered else limits.are_safe
         # Only closing could change the window of a single active consumer. An ordered one's is deep from the start.
