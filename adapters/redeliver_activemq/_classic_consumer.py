@@ -27,6 +27,7 @@ _FEW = 8  # After this many, a subscription that has had none is being passed ov
 _MODEST, _WIDEST = 32, 2**15 - 1
 _WIDEST_ALONE = 256  # What it gives back must pass through the next consumer before that can grow.
 _DRAIN_PATIENCE = 0.5
+_HALF_A_PAGE = 100
 
 
 def mark_opaque_on_classic(deliveries: Sequence[Delivery]) -> None:
@@ -49,6 +50,9 @@ class _Window(NamedTuple):
     """What to tell the user, unless another window takes the same messages."""
     priority: int = 0
     """The highest becomes a queue's exclusive consumer."""
+
+
+_PAGE_TURNER = _Window(1, "JMSMessageID IS NULL", None, priority=-2)
 
 
 class ClassicConsumer(StompConsumer):
@@ -78,6 +82,8 @@ class ClassicConsumer(StompConsumer):
         self._renew_at = self._drain_by = math.inf
         self._may_strand_retries = self._strands_retries = False
         """With no scheduler they have a window of their own, to which an exclusive queue gives nothing."""
+        self._turned = self._unacked_before = 0
+        """How many pages it has made the broker load for what it holds, and what it held at the last `keep_alive`."""
 
     def start(self, prefetch: int, *, scheduler: bool) -> None:
         full = (
@@ -149,6 +155,7 @@ class ClassicConsumer(StompConsumer):
             # Now an end costs nothing. One that never had a message stays, or it could move an exclusive queue.
             for old in [each for each in self._fresh[:-1] if each in self._held]:
                 self._drop(old)
+        self._turn_pages()
         self._is_idle = True
         if (now := time.monotonic()) >= self._renew_at and self._may_read_ahead():
             self._renew_at = now + _RENEW_AFTER
@@ -185,6 +192,22 @@ class ClassicConsumer(StompConsumer):
     def _add(self, size: int) -> None:
         self._subscribe(self._windows[self._fresh[-1]]._replace(size=size))
         self._arrived.clear()
+
+    def _turn_pages(self) -> None:
+        """The broker loads one page of a queue for each ack, send or subscription. What is only held causes none."""
+        before, self._unacked_before = self._unacked_before, self._unacked()
+        pages = self._unacked() // _HALF_A_PAGE
+        self._turned = min(self._turned, pages)
+        if not self._is_idle or self._unacked() != before or self._connection.messages or self._limit():
+            return
+        # Only a queue that is not exclusive feeds a lower priority. On any other, an end could move the queue.
+        may_end = any(count and self._windows[each].priority < 0 for each, count in self._held.items())
+        self._turned = max(self._turned, list(self._windows.values()).count(_PAGE_TURNER))
+        while self._turned < pages and self._may_read_ahead():
+            self._turned += 1
+            self._subscribe(_PAGE_TURNER)
+            if may_end:
+                self._drop(self._subscriptions[-1])
 
     def _is_outgrown(self) -> bool:
         most = _MODEST if self._has_keys else _WIDEST_ALONE

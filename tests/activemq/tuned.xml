@@ -6,6 +6,8 @@
       <policyEntry queue="DLQ.tight.>" memoryLimit="1mb" producerFlowControl="false" maxBrowsePageSize="9999"/>
       <policyEntry queue="exclusive.>" allConsumersExclusiveByDefault="true"/>
       <policyEntry queue="gated.>" consumersBeforeDispatchStarts="100" timeBeforeDispatchStarts="600000"/>
+      <policyEntry queue="unswept.>" expireMessagesPeriod="0"/>
+      <policyEntry queue="exclusive.unswept.>" allConsumersExclusiveByDefault="true" expireMessagesPeriod="0"/>
       <policyEntry queue="slow.>">
         <slowConsumerStrategy>
           <abortSlowAckConsumerStrategy checkPeriod="200" maxTimeSinceLastAck="1000" maxSlowDuration="200"/>
