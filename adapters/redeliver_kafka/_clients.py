@@ -54,7 +54,7 @@ class _ClosedAside:
     """Else whichever thread drops it last, or collects garbage, would close it."""
 
     # The module's names may be gone by the time that the interpreter ends.
-    _getpid, _is_finalizing = os.getpid, sys.is_finalizing
+    _getpid, _is_finalizing = staticmethod(os.getpid), staticmethod(sys.is_finalizing)
     _keep = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
 
     def __init__(self, settings: dict[str, Any]) -> None:
