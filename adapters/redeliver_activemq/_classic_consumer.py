@@ -28,6 +28,7 @@ _MODEST, _WIDEST = 32, 2**15 - 1
 _WIDEST_ALONE = 256  # What it gives back must pass through the next consumer before that can grow.
 _DRAIN_PATIENCE = 0.5
 _HALF_A_PAGE = 100
+_TURN_FOR = 0.25  # Each page takes a round trip, and the worker does nothing else meanwhile.
 
 
 def mark_opaque_on_classic(deliveries: Sequence[Delivery]) -> None:
@@ -117,7 +118,7 @@ class ClassicConsumer(StompConsumer):
             self._take_retries_too()
         if self._in_doubt:
             self._in_doubt = False
-            self._renew(list(self._subscriptions))
+            self._renew([each for each in self._subscriptions if self._windows[each] != _PAGE_TURNER])
         if self._drains():
             self._pause(min(timeout, _DRAIN_PATIENCE))
             return ()
@@ -180,6 +181,9 @@ class ClassicConsumer(StompConsumer):
         if len(self._fresh) > 1:
             last = self._connection.attach(self._queue, _WIDEST, _RETURNED, priority=2, wait=False)
             self._subscriptions.insert(0, last)
+        for turner in self._turners():
+            self._subscriptions.remove(turner)
+            self._connection.unsubscribe_unused(turner)
         super()._unsubscribe(timeout)
 
     def _prefetch(self) -> int:
@@ -202,12 +206,16 @@ class ClassicConsumer(StompConsumer):
             return
         # Only a queue that is not exclusive feeds a lower priority. On any other, an end could move the queue.
         may_end = any(count and self._windows[each].priority < 0 for each, count in self._held.items())
-        self._turned = max(self._turned, list(self._windows.values()).count(_PAGE_TURNER))
-        while self._turned < pages and self._may_read_ahead():
+        self._turned = max(self._turned, len(self._turners()))
+        until = time.monotonic() + _TURN_FOR
+        while self._turned < pages and self._may_read_ahead() and time.monotonic() < until:
             self._turned += 1
             self._subscribe(_PAGE_TURNER)
             if may_end:
                 self._drop(self._subscriptions[-1])
+
+    def _turners(self) -> list[str]:
+        return [each for each in self._subscriptions if self._windows.get(each) == _PAGE_TURNER]
 
     def _is_outgrown(self) -> bool:
         most = _MODEST if self._has_keys else _WIDEST_ALONE

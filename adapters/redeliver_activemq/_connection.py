@@ -135,6 +135,10 @@ class Connection:
         self._ended.append(subscription)
         self._answer(receipt, deadline)
 
+    def unsubscribe_unused(self, subscription: str) -> None:
+        """End one that never had a message. That goes with the next frame, and costs no round trip."""
+        self._protocol.unsubscribe(subscription)
+
     def request(self, command: str, headers: Mapping[str, str], body: bytes = b"") -> None:
         """Send any frame and wait for its receipt. The headers are plain text, not yet escaped."""
         receipt = str(next(self.serials))
