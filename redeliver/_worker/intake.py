@@ -120,7 +120,8 @@ class Intake:
         waiting = len(inventory.held) - inventory.counted
         if self._ordered:
             return max(inventory.prefetch, self._settings.window) + max(waiting, MOST_BLOCKED)
-        return max(inventory.prefetch + waiting, min(self._told, self._settings.window) if self._keeps_surplus else 0)
+        wanted = inventory.prefetch + waiting
+        return min(max(wanted, self._told), self._settings.window) if self._keeps_surplus else wanted
 
     def _plan_reopening(self, now: float, *, may_reopen: bool) -> None:
         """One long handler must not keep the other lanes idle, so this gives up after a while."""

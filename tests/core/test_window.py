@@ -430,3 +430,16 @@ def test_where_a_return_would_look_like_a_crash_the_consumer_only_grows_and_only
         clock.run(worker := broker.worker("q", handler, max_crashes=1))
         assert (held[0], max(held)) == (1, 32)
         assert broker._adapter.sizes == sorted(broker._adapter.sizes)
+
+
+def test_where_a_return_would_look_like_a_crash_the_consumer_does_not_narrow_when_waiting_messages_leave(clock):
+    def hook(letter):
+        if clock.elapsed < 5:
+            raise OSError
+
+    with connect_with(Watched, clock) as broker:
+        broker.publish_many("q", [""] * 120)
+        worker = broker.worker("q", raising(redeliver.Reject("no")), max_crashes=1, on_dead_letter=hook)
+        clock.run(worker, seconds=120)
+        assert (worker.health().dead_lettered, max(broker._adapter.sizes)) == (120, 32)
+        assert broker._adapter.sizes == sorted(broker._adapter.sizes)
