@@ -26,8 +26,9 @@ def orders(count, size=20_000, headers=()):
 
 @pytest.mark.broker("activemq")
 def test_a_full_queue_on_classic_blocks_and_then_refuses(tuned, name):
-    first, second, *_, last = faults(tuned.url, f"full.{name}", orders(8))  # A busy broker takes three or four.
-    assert (first, second, last) == (None, None, (PublishError, "destination"))
+    results = faults(tuned.url, f"full.{name}", orders(8))
+    assert results.count(None) in (3, 4)  # Four if the broker is busy.
+    assert (results[:2], set(results)) == ([None, None], {None, (PublishError, "destination")})
     assert faults(tuned.url, f"full.{name}", orders(1), timeout=0.3) == [(PublishUnknown, "destination")]
 
 
