@@ -16,7 +16,7 @@ PATIENCE = 60
 @pytest.fixture
 def consume(adapter):
     with contextlib.ExitStack() as stack:
-        yield lambda route: stack.enter_context(contextlib.closing(adapter.consume(route, 100)))
+        yield lambda route, prefetch=100: stack.enter_context(contextlib.closing(adapter.consume(route, prefetch)))
 
 
 def new_route(**fields):

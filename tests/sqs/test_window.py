@@ -59,3 +59,15 @@ def test_one_receive_ends_at_8_mib(adapter, consume, route, raw):
         raw.send_message(QueueUrl=url, MessageBody="!" * 2**20)
     consumer = consume(route)
     assert [len(consumer.receive(100, 60)) for _ in range(2)] == [8, 2]
+
+
+def test_nothing_goes_back_from_a_window_that_never_shrank(adapter, consume, route, raw):
+    """With max_crashes=1 it does not, however many messages wait in the worker."""
+    raw.create_queue(QueueName=route.source)
+    put(adapter, route.source, numbered(5))
+    consumer = consume(route, 1)
+    held = with_a_buffer(consumer)
+    consumer._ready_since -= 60
+    consumer.keep_alive(held)
+    assert adapter.stats(route).ready == 0
+    assert sorted(each.body for each in held + take(consumer, 4)) == numbered(5)

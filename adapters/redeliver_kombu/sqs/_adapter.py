@@ -157,7 +157,7 @@ class SQSAdapter(Adapter):
     def consume(self, route: Route, prefetch: int) -> Consumer:
         queue = self._queues.get(route.source)
         lease, poll, hands_back = self._settings.lease, self._settings.poll, self.capabilities_for(route).hands_back
-        return SQSConsumer(queue.client, queue.url, lease=lease, poll=poll, hands_back=hands_back)
+        return SQSConsumer(queue.client, queue.url, prefetch, lease=lease, poll=poll, hands_back=hands_back)
 
     def browse(self, route: Route) -> Browser:
         queue = self._queues.find(route.dead_letter)

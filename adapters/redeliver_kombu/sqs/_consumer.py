@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 import random
 import threading
 import time
@@ -32,7 +31,7 @@ class SQSConsumer(Consumer):
     while any are held, the consumer backs off instead.
     """
 
-    def __init__(self, client: Client, url: str, *, lease: int, poll: int, hands_back: bool = False) -> None:
+    def __init__(self, client: Client, url: str, prefetch: int, *, lease: int, poll: int, hands_back: bool) -> None:
         self.keep_alive_interval = min(1.0, lease / 6)
         self._client = client
         self._url = url
@@ -42,7 +41,7 @@ class SQSConsumer(Consumer):
         self._ready: list[Delivery] = []
         self._ready_since = 0.0
         self._hands_back = hands_back
-        self._window = math.inf
+        self._window, self._has_shrunk = prefetch, False
         self._hidden_at: dict[str, float] = {}
         self._stirred = threading.Event()
         self._woken = False
@@ -83,6 +82,7 @@ class SQSConsumer(Consumer):
             self._warn(_NOT_SHOWN, error)
 
     def resize(self, prefetch: int) -> bool:
+        self._has_shrunk |= prefetch < self._window
         self._window = prefetch
         self._hand_back()
         return True
@@ -124,7 +124,7 @@ class SQSConsumer(Consumer):
 
     def _hand_back(self) -> None:
         """A poll that began before the window shrank can bring more than fits. Each message goes back once at most."""
-        full = len(self._hidden_at) > self._window
+        full = self._has_shrunk and len(self._hidden_at) > self._window
         if self._ready and full and self._hands_back and time.monotonic() > self._ready_since + _UNWANTED:
             self.release([delivery for delivery in self._ready if not delivery.redeliveries])
             self._ready = [delivery for delivery in self._ready if delivery.redeliveries]
